@@ -1,0 +1,5 @@
+//! The exported functions. Each checks its arguments, stops panics and calls down.
+//!
+//! Those named `caulk_private_*` serve the Python package of the same release, and may change.
+
+pub mod guard;

@@ -1,0 +1,3 @@
+//! One process's state: joins pool, sites and ledger.
+
+pub mod accounts;

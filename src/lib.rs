@@ -1,0 +1,23 @@
+//! caulk's library: a CUDA memory pool, and a ledger that charges each block to the line that made it.
+//!
+//! The supported interface is the C one in `include/caulk.h`. The modules are public only so that
+//! tests and benchmarks can reach them. Each imports only from those listed below it:
+//!
+//! | Module | Job |
+//! |---|---|
+//! | [`abi`] | Exported functions: check arguments, stop panics, call down |
+//! | [`torch`] | All that knows PyTorch's private symbols |
+//! | [`allocator`] | One process's state: joins pool, sites and ledger |
+//! | `pool`, [`sites`], [`ledger`] | Where a block goes, who asked for it, and what survives |
+//! | `driver` | The calls that the pool needs from a GPU |
+//! | [`types`], [`settings`], [`linker`], [`message`] | Shared by all |
+
+pub mod abi;
+pub mod allocator;
+pub mod ledger;
+pub mod linker;
+pub mod message;
+pub mod settings;
+pub mod sites;
+pub mod torch;
+pub mod types;

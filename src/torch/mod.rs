@@ -1,0 +1,1 @@
+//! All that knows PyTorch's private symbols.

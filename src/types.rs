@@ -1,0 +1,127 @@
+//! The words that every layer shares.
+//!
+//! A *block* is one allocation. It is *live* from its allocation to its free, and then *pending* for as
+//! long as another stream may still use it. Memory is *reserved* while the process holds it from the
+//! driver, whether or not a block is in it. Byte counts are `u64`.
+
+use std::fmt;
+
+use serde::{Serialize, Serializer};
+
+pub const KIB: u64 = 1 << 10;
+pub const MIB: u64 = 1 << 20;
+pub const GIB: u64 = 1 << 30;
+
+/// Device blocks start at, and are rounded up to, multiples of this, as in PyTorch.
+pub const BLOCK_ALIGNMENT: u64 = 512;
+
+/// A virtual address, on a device or on the host. It is never dereferenced.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+pub struct Address(pub u64);
+
+/// A `CUstream` handle.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+pub struct Stream(pub u64);
+
+impl Stream {
+    pub const DEFAULT: Self = Self(0);
+}
+
+/// A CUDA device ordinal, below [`Device::LIMIT`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+pub struct Device(u8);
+
+impl Device {
+    pub const LIMIT: usize = 64;
+
+    pub fn new(ordinal: i32) -> Option<Self> {
+        u8::try_from(ordinal).ok().filter(|&ordinal| usize::from(ordinal) < Self::LIMIT).map(Self)
+    }
+
+    pub fn index(self) -> usize {
+        self.0.into()
+    }
+
+    pub fn ordinal(self) -> i32 {
+        self.0.into()
+    }
+
+    pub fn all() -> impl Iterator<Item = Self> {
+        (0..Self::LIMIT as u8).map(Self)
+    }
+}
+
+/// An interned stack. Ids are small and dense, so they can index a vector.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+pub struct SiteId(pub u32);
+
+impl SiteId {
+    /// Stands for every allocation whose stack was not captured.
+    pub const UNKNOWN: Self = Self(0);
+}
+
+/// An epoch's number, from 0.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+pub struct Epoch(pub u32);
+
+/// A kind of memory whose blocks are seen one by one. It displays as its name in reports.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Memory {
+    Cuda(Device),
+    /// CPU tensors.
+    Host,
+    Pinned,
+    Shared,
+    /// NumPy buffers.
+    Python,
+}
+
+impl Memory {
+    pub const COUNT: usize = Device::LIMIT + 4;
+
+    pub fn index(self) -> usize {
+        match self {
+            Self::Cuda(device) => device.index(),
+            Self::Host => Device::LIMIT,
+            Self::Pinned => Device::LIMIT + 1,
+            Self::Shared => Device::LIMIT + 2,
+            Self::Python => Device::LIMIT + 3,
+        }
+    }
+
+    /// Every memory, in the order of [`Memory::index`].
+    pub fn all() -> impl Iterator<Item = Self> {
+        Device::all().map(Self::Cuda).chain([Self::Host, Self::Pinned, Self::Shared, Self::Python])
+    }
+}
+
+impl fmt::Display for Memory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Cuda(device) => write!(f, "cuda:{}", device.0),
+            Self::Host => f.write_str("host"),
+            Self::Pinned => f.write_str("pinned"),
+            Self::Shared => f.write_str("shared"),
+            Self::Python => f.write_str("python"),
+        }
+    }
+}
+
+impl Serialize for Memory {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+/// Displays a byte count as PyTorch's messages do: `512 bytes`, `16.00 MiB`.
+#[derive(Clone, Copy, Debug)]
+pub struct Size(pub u64);
+
+impl fmt::Display for Size {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match [(GIB, "GiB"), (MIB, "MiB"), (KIB, "KiB")].into_iter().find(|&(unit, _)| self.0 > unit) {
+            Some((unit, name)) => write!(f, "{:.2} {name}", self.0 as f64 / unit as f64),
+            None => write!(f, "{} bytes", self.0),
+        }
+    }
+}
