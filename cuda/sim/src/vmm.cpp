@@ -1,0 +1,220 @@
+// The virtual memory API. Physical memory is a sparse memfd, so aliases share bytes.
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <unordered_map>
+
+#include "ranges.h"
+
+namespace sim {
+
+struct Physical {
+  CUmemAllocationProp properties;
+  size_t size, file_offset;
+  uint64_t first_byte;
+  int references = 1, mappings = 0;
+};
+struct Mapping {
+  size_t size;
+  CUmemGenericAllocationHandle handle;
+  uint32_t readers = 0;
+};
+struct Reservation {
+  size_t size;
+};
+
+static auto& physicals = immortal<std::unordered_map<CUmemGenericAllocationHandle, Physical>>();
+static auto& mappings = immortal<std::map<uintptr_t, Mapping>>();
+static auto& reservations = immortal<std::map<uintptr_t, Reservation>>();
+
+constexpr size_t kFileSize = size_t{1} << 46;
+static auto& file_ranges = *new Ranges(kPage, kFileSize - kPage);
+
+// A host limit must never pass for a device error.
+static void require_host(bool ok, const char* what) {
+  if (ok) return;
+  fprintf(stderr, "simgpu: %s failed: %m (check vm.max_map_count, or set SIMGPU_BACKING=0)\n", what);
+  abort();
+}
+
+static int backing_file() {
+  static int fd = [] {
+    int created = memfd_create("simgpu", MFD_CLOEXEC);
+    require_host(created >= 0 && ftruncate(created, kFileSize) == 0, "memfd_create");
+    return created;
+  }();
+  return fd;
+}
+
+static CUresult check_properties(const CUmemAllocationProp* p) {
+  if (!p || p->type != CU_MEM_ALLOCATION_TYPE_PINNED) return CUDA_ERROR_INVALID_VALUE;
+  if (p->location.type != CU_MEM_LOCATION_TYPE_DEVICE) return CUDA_ERROR_INVALID_VALUE;
+  if (p->requestedHandleTypes & CU_MEM_HANDLE_TYPE_FABRIC) return CUDA_ERROR_NOT_SUPPORTED;
+  return valid_device(p->location.id) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
+}
+
+// Memory goes back only when it is both released and unmapped everywhere.
+static void collect(CUmemGenericAllocationHandle handle) {
+  const Physical& p = physicals.at(handle);
+  if (p.references || p.mappings) return;
+  if (config().backed) {
+    fallocate(backing_file(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, p.file_offset, p.size);
+    file_ranges.give(p.file_offset, p.size);
+  }
+  refund(p.properties.location.id, p.size);
+  physicals.erase(handle);
+}
+
+static bool any_mapping_in(uintptr_t base, size_t size) {
+  auto next = mappings.lower_bound(base);
+  return (next != mappings.end() && next->first - base < size) ||
+         find_range(mappings, base) != mappings.end();
+}
+
+// True if the range is exactly one or more whole mappings with no gaps.
+static bool whole_mappings(uintptr_t base, size_t size) {
+  size_t covered = 0;
+  for (auto it = mappings.find(base); covered < size && it != mappings.end() && it->first == base + covered;
+       ++it)
+    covered += it->second.size;
+  return size && covered == size;
+}
+
+Extent find_mapping(uintptr_t address) {
+  auto it = find_range(mappings, address);
+  if (it == mappings.end()) return {};
+  const Physical& p = physicals.at(it->second.handle);
+  return {it->first, it->second.size, p.properties.location.id, it->second.readers != 0, p.first_byte};
+}
+
+API CUresult cuMemGetAllocationGranularity(size_t* size, const CUmemAllocationProp* p,
+                                           CUmemAllocationGranularity_flags) {
+  ENTER("cuMemGetAllocationGranularity");
+  TRY(check_properties(p));
+  *size = kPage;
+  return CUDA_SUCCESS;
+}
+
+API CUresult cuMemAddressReserve(CUdeviceptr* base, size_t size, size_t alignment, CUdeviceptr hint,
+                                 unsigned long long flags) {
+  ENTER("cuMemAddressReserve");
+  if (flags || !size || size % kPage || hint % kPage || (alignment & (alignment - 1)))
+    return CUDA_ERROR_INVALID_VALUE;
+  alignment = std::max(alignment, kPage);
+  uintptr_t start = reserve_addresses(size, alignment, hint % alignment ? 0 : hint);
+  if (!start) return CUDA_ERROR_OUT_OF_MEMORY;
+  reservations[start] = {size};
+  *base = start;
+  return CUDA_SUCCESS;
+}
+
+API CUresult cuMemAddressFree(CUdeviceptr base, size_t size) {
+  ENTER("cuMemAddressFree");
+  auto it = reservations.find(base);
+  if (it == reservations.end() || it->second.size != size || any_mapping_in(base, size))
+    return CUDA_ERROR_INVALID_VALUE;
+  reservations.erase(it);
+  release_addresses(base, size);
+  return CUDA_SUCCESS;
+}
+
+API CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t size, const CUmemAllocationProp* p,
+                         unsigned long long flags) {
+  ENTER("cuMemCreate");
+  static CUmemGenericAllocationHandle last = 0;
+  static uint64_t next_byte = uint64_t{1} << 48;  // Above cuMemAlloc's bytes, which are numbered by address.
+  TRY(check_properties(p));
+  if (flags || !size || size % kPage) return CUDA_ERROR_INVALID_VALUE;
+  TRY(charge(p->location.id, size));
+  physicals.emplace(*handle = ++last,
+                    Physical{*p, size, config().backed ? file_ranges.take(size, kPage) : 0, next_byte});
+  next_byte += size;
+  return CUDA_SUCCESS;
+}
+
+API CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
+  ENTER("cuMemRelease");
+  auto it = physicals.find(handle);
+  if (it == physicals.end() || !it->second.references) return CUDA_ERROR_INVALID_VALUE;
+  --it->second.references;
+  collect(handle);
+  return CUDA_SUCCESS;
+}
+
+API CUresult cuMemMap(CUdeviceptr base, size_t size, size_t offset, CUmemGenericAllocationHandle handle,
+                      unsigned long long flags) {
+  ENTER("cuMemMap");
+  auto it = physicals.find(handle);
+  if (flags || !size || base % kPage || size % kPage || it == physicals.end() || !it->second.references)
+    return CUDA_ERROR_INVALID_VALUE;
+  Physical& p = it->second;
+  if (offset || size != p.size) return CUDA_ERROR_NOT_SUPPORTED;
+  auto home = find_range(reservations, base);
+  if (home == reservations.end() || base + size > home->first + home->second.size ||
+      any_mapping_in(base, size))
+    return CUDA_ERROR_INVALID_VALUE;
+  if (config().backed)
+    require_host(mmap((void*)base, size, PROT_NONE, MAP_SHARED | MAP_FIXED, backing_file(), p.file_offset) !=
+                     MAP_FAILED,
+                 "mmap");
+  mappings[base] = {size, handle};
+  ++p.mappings;
+  counter("bytes_mapped") += size;
+  return CUDA_SUCCESS;
+}
+
+API CUresult cuMemUnmap(CUdeviceptr base, size_t size) {
+  ENTER("cuMemUnmap");
+  if (!whole_mappings(base, size)) return CUDA_ERROR_INVALID_VALUE;
+  audit_removal(base, size);
+  drop_backing(base, size);
+  for (auto it = mappings.find(base); it != mappings.end() && it->first < base + size;
+       it = mappings.erase(it)) {
+    COUNT("mapping_removed");
+    --physicals.at(it->second.handle).mappings;
+    collect(it->second.handle);
+  }
+  return CUDA_SUCCESS;
+}
+
+API CUresult cuMemSetAccess(CUdeviceptr base, size_t size, const CUmemAccessDesc* access, size_t count) {
+  ENTER("cuMemSetAccess");
+  if (!access || !count || !whole_mappings(base, size)) return CUDA_ERROR_INVALID_VALUE;
+  uint32_t grant = 0, revoke = 0;
+  for (auto* a = access; a != access + count; ++a) {
+    if (a->location.type != CU_MEM_LOCATION_TYPE_DEVICE) return CUDA_ERROR_INVALID_VALUE;
+    if (!valid_device(a->location.id)) return CUDA_ERROR_INVALID_DEVICE;
+    (a->flags == CU_MEM_ACCESS_FLAGS_PROT_NONE ? revoke : grant) |= 1u << a->location.id;
+  }
+  for (auto it = mappings.find(base); it != mappings.end() && it->first < base + size; ++it) {
+    COUNT("mapping_access_set");
+    Mapping& m = it->second;
+    m.readers = (m.readers | grant) & ~revoke;
+    if (config().backed)
+      require_host(mprotect((void*)it->first, m.size, m.readers ? PROT_READ | PROT_WRITE : PROT_NONE) == 0,
+                   "mprotect");
+  }
+  return CUDA_SUCCESS;
+}
+
+API CUresult cuMemRetainAllocationHandle(CUmemGenericAllocationHandle* handle, void* address) {
+  ENTER("cuMemRetainAllocationHandle");
+  auto it = find_range(mappings, uintptr_t(address));
+  if (it == mappings.end()) return CUDA_ERROR_INVALID_VALUE;
+  ++physicals.at(*handle = it->second.handle).references;
+  return CUDA_SUCCESS;
+}
+
+API CUresult cuMemGetAllocationPropertiesFromHandle(CUmemAllocationProp* p,
+                                                    CUmemGenericAllocationHandle handle) {
+  ENTER("cuMemGetAllocationPropertiesFromHandle");
+  auto it = physicals.find(handle);
+  if (it == physicals.end()) return CUDA_ERROR_INVALID_VALUE;
+  *p = it->second.properties;
+  return CUDA_SUCCESS;
+}
+
+}  // namespace sim
