@@ -1,5 +1,72 @@
-.PHONY: library
+# Needs Rust, g++ and Python 3.10 or later. Everything else is installed under build/.
+# docs/development.md describes the targets.
+
+PYTHON ?= python3
+TORCH_VERSIONS := 2.11 2.16
+# Linters, the demo and the benchmarks run on this one.
+TORCH ?= $(firstword $(TORCH_VERSIONS))
+
+UV := build/tools/bin/uv
+BIN := build/torch-$(TORCH)/bin
+INSTALLED := build/torch-$(TORCH)/installed
+ENVIRONMENTS := $(sort $(foreach version,$(TORCH_VERSIONS) $(TORCH),build/torch-$(version)/installed))
+TORCH_TESTS := $(addprefix test-torch-,$(sort $(TORCH_VERSIONS) $(TORCH)))
+CXX_FILES = $(shell find cuda benches tests include -name '*.cpp' -o -name '*.h' -o -name '*.c' 2>/dev/null)
+
+unexport CAULK
+# Without cached bytecode torch imports three times slower.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo library wheel format lint test test-rust test-install test-matrix $(TORCH_TESTS)
+
+demo: $(INSTALLED) library
+	CAULK=1 CAULK_DIR=build/demo-reports $(BIN)/python examples/leaky_training.py
 
 library:
-	cargo build --release
-	install target/release/libcaulk.so python/caulk/libcaulk.so
+	cargo build --release --locked
+	install $${CARGO_TARGET_DIR:-target}/release/libcaulk.so python/caulk/libcaulk.so
+
+wheel: $(UV)
+	$(UV) build --wheel --out-dir dist
+
+format: $(INSTALLED)
+	cargo fmt
+	$(BIN)/ruff check --quiet --fix-only .
+	$(BIN)/ruff format --quiet .
+	$(BIN)/clang-format -i $(CXX_FILES)
+
+lint: $(INSTALLED)
+	cargo fmt --check
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/shellcheck .ci/* cuda/sim/run
+	$(BIN)/mypy
+	cargo clippy --locked --all-targets -- -D warnings
+
+# The suites are independent and mostly use one core each. All of them run even if one fails.
+test: $(ENVIRONMENTS) library
+	$(MAKE) --no-print-directory --keep-going --jobs=$$(nproc) --output-sync=target \
+		$(TORCH_TESTS) lint test-rust test-install --old-file=library
+
+test-rust:
+	cargo test --locked
+
+test-install: $(INSTALLED) library
+	$(BIN)/python -m pytest -q -p no:cacheprovider tests/python/install
+
+$(TORCH_TESTS): test-torch-%: build/torch-%/installed library
+	.ci/test-torch build/torch-$*
+
+test-matrix: $(UV) library
+	UV=$(UV) .ci/test-matrix $(ONLY)
+
+$(UV):
+	$(PYTHON) -m venv build/tools
+	build/tools/bin/python -m pip install --quiet uv
+
+build/torch-%/installed: pyproject.toml hatch_build.py python/caulk.pth | $(UV)
+	$(UV) venv --quiet --allow-existing --python build/tools/bin/python $(@D)
+	$(UV) pip install --quiet --python $(@D) --group test --group lint --group bench \
+		--reinstall-package caulk --editable . 'torch==$*.*'
+	touch $@

@@ -1,6 +1,7 @@
 """Builds libcaulk.so with cargo, and adds it and the start-up file to the wheel."""
 
-import os
+import json
+import platform
 import shutil
 import subprocess
 from pathlib import Path
@@ -9,11 +10,22 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 
-class CargoHook(BuildHookInterface):
+def build_library(root: Path) -> Path:
+    if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
+        raise SystemExit(f"caulk runs on Linux x86-64 only, not on {platform.system()} {platform.machine()}")
+    if shutil.which("cargo") is None:
+        raise SystemExit("building caulk needs Rust, and cargo is not on the PATH; see https://rustup.rs")
+    command = ["cargo", "build", "--release", "--locked", "--message-format=json-render-diagnostics"]
+    output = subprocess.run(command, cwd=root, check=True, stdout=subprocess.PIPE, text=True).stdout
+    # Cargo is asked where the file is, because its configuration can move the target folder.
+    files = (Path(name) for line in output.splitlines() for name in json.loads(line).get("filenames", ()))
+    return next(file for file in files if file.name == "libcaulk.so")
+
+
+class CargoHook(BuildHookInterface[Any]):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         root = Path(self.root)
-        subprocess.run(["cargo", "build", "--release", "--locked"], cwd=root, check=True)
-        built = root / os.environ.get("CARGO_TARGET_DIR", "target") / "release/libcaulk.so"
+        built = build_library(root)
         start_up = {str(root / "python/caulk.pth"): "caulk.pth"}
         if version == "editable":
             library = root / "python/caulk/libcaulk.so"

@@ -66,6 +66,7 @@ def environment(gpu, caulk, changes):
     variables |= {
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
         "OMP_NUM_THREADS": "1",
+        "PYTHONDONTWRITEBYTECODE": None,  # Without cached bytecode torch imports three times slower.
         "CUDA_VISIBLE_DEVICES": None if gpu else "",
         "SIMGPU_PYTHON": sys.executable,
         "CAULK": caulk,
