@@ -1,6 +1,28 @@
 """A CUDA allocator for PyTorch that does not fragment, and names the line that leaks."""
 
+# Under CAULK=1 every Python process imports this module at start-up, so it imports little itself.
 import os
+
+__all__ = ["epoch", "install", "library_path"]
+
+
+def install() -> str:
+    """Switches caulk on in this process, as `CAULK=1` does, and returns the mode.
+
+    The mode is `"pool"` when caulk places CUDA memory, `"watch"` when PyTorch's allocator does, and
+    `"host"` when there is no GPU. Pooling needs this call to come before CUDA starts; later, or with
+    `CAULK=watch`, caulk watches. Calling it again changes nothing.
+    """
+    from caulk import _activation
+
+    return _activation.install()
+
+
+def epoch() -> None:
+    """Ends an epoch and reports on it. Does nothing while caulk is off, so it can stay in a script."""
+    from caulk import _activation
+
+    _activation.mark_epoch()
 
 
 def library_path() -> str:

@@ -1,0 +1,63 @@
+"""Chooses the mode, and starts attribution and monitoring."""
+
+import importlib
+import importlib.util
+import os
+import threading
+from typing import Literal
+
+from caulk._message import say
+from caulk._native import library
+
+Mode = Literal["pool", "watch", "host"]
+
+_POOL_WORDS = ("1", "true", "on", "yes")
+_OFF_WORDS = ("", "0", "false", "off", "no")
+
+_lock = threading.RLock()
+_mode: Mode | None = None
+
+
+def install_from_environment() -> None:
+    """Does what `CAULK` asks for. It runs inside the user's `import torch`, so it never raises."""
+    word = _switch()
+    if word in _OFF_WORDS:
+        return
+    if word not in (*_POOL_WORDS, "watch"):
+        say(
+            f"CAULK={os.environ['CAULK']!r} is not understood, so caulk is off. "
+            "Set it to 1 (pool and report), watch (report only) or 0."
+        )
+        return
+    try:
+        install()
+    except Exception as error:
+        say(f"could not start, so the job runs without it: {error}")
+
+
+def install() -> Mode:
+    global _mode
+    # Under CAULK=1 this import installs us by itself, so it comes before the lock and the test.
+    importlib.import_module("torch")
+    with _lock:
+        if _mode is None:
+            library.load()
+            _mode = "host"
+            _start_reporting(_mode)
+        return _mode
+
+
+def mark_epoch() -> None:
+    if _mode is not None and importlib.util.find_spec("caulk._monitor"):
+        importlib.import_module("caulk._monitor").mark_epoch()
+
+
+def _switch() -> str:
+    return os.environ.get("CAULK", "").strip().lower()
+
+
+def _start_reporting(mode: Mode) -> None:
+    if importlib.util.find_spec("caulk._attribution"):
+        importlib.import_module("caulk._attribution").start()
+    if importlib.util.find_spec("caulk._monitor"):
+        importlib.import_module("caulk._monitor").start(mode)
