@@ -1,0 +1,1 @@
+"""Host memory as the kernel and the C library see it, for this process and its children."""

@@ -1,0 +1,63 @@
+"""A finding: something that holds memory, with the evidence and the remedy."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Verdict = Literal["leak", "growing", "filling", "garbage", "held"]
+
+# Most urgent first.
+VERDICTS: tuple[Verdict, ...] = ("leak", "growing", "held", "garbage", "filling")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Frame:
+    file: str
+    line: int
+    function: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Site:
+    """The innermost line of the user's own code that allocated some bytes."""
+
+    file: str
+    line: int
+    function: str
+    bytes: int
+    blocks: int | None = None
+    bytes_per_epoch: int | None = None
+    blocks_per_epoch: float | None = None
+    source: str | None = None
+    # What the blocks are: "20 x float32[64, 256] per epoch, saved for a backward that never ran".
+    note: str | None = None
+    stack: tuple[Frame, ...] = ()  # Innermost first.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fix:
+    """The line to change."""
+
+    file: str
+    line: int
+    advice: str
+    source: str | None = None  # The line as it is.
+    suggestion: str | None = None  # The line as it should be.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    id: str
+    verdict: Verdict
+    memory: str
+    bytes: int
+    bytes_per_epoch: int
+    epochs: int = 0  # How many epochs in a row it has grown, or has been held.
+    sites: tuple[Site, ...] = ()  # Largest first.
+    holder: str | None = None
+    via: str | None = None  # Follows the holder in a sentence: "through its autograd graph".
+    search: Literal["complete", "truncated"] = "complete"
+    fix: Fix | None = None
+    # A few words for the one-line form: "80 of at most 120 entries", "dim 1 +320 each epoch".
+    summary: str | None = None
+    notes: tuple[str, ...] = ()  # Further lines of the full form.
+    epochs_left: int | None = None  # Until the memory is full, at this rate.
