@@ -42,7 +42,7 @@ def install() -> Mode:
     with _lock:
         if _mode is None:
             library.load()
-            _mode = "host"
+            _mode = _start_allocator()
             _start_reporting(_mode)
         return _mode
 
@@ -56,8 +56,23 @@ def _switch() -> str:
     return os.environ.get("CAULK", "").strip().lower()
 
 
+def _start_allocator() -> Mode:
+    from caulk._compat import obstacles, watching
+
+    if obstacles.why_no_gpu():
+        return "host"
+    if obstacle := obstacles.why_not_native() or watching.start():
+        say(f"{obstacle}. Reporting on host memory only.")
+        return "host"
+    return "watch"
+
+
 def _start_reporting(mode: Mode) -> None:
-    if importlib.util.find_spec("caulk._attribution"):
-        importlib.import_module("caulk._attribution").start()
-    if importlib.util.find_spec("caulk._monitor"):
-        importlib.import_module("caulk._monitor").start(mode)
+    try:
+        from caulk import _attribution
+
+        _attribution.start()
+        if importlib.util.find_spec("caulk._monitor"):
+            importlib.import_module("caulk._monitor").start(mode)
+    except Exception as error:
+        say(f"reporting could not start, so the job runs without it: {error!r}")

@@ -3,3 +3,4 @@
 //! Those named `caulk_private_*` serve the Python package of the same release, and may change.
 
 pub mod guard;
+pub mod pytorch;

@@ -1,1 +1,5 @@
 //! All that knows PyTorch's private symbols.
+
+pub mod c10;
+pub mod profiler;
+pub mod watch;

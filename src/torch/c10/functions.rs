@@ -1,0 +1,123 @@
+//! The free functions of torch and of its CUDA runtime that pooling calls.
+
+use std::ffi::{CStr, c_int, c_void};
+
+use super::{
+    DeviceIndex, LIBC10, LIBC10_CUDA, Object, TorchDevice, TorchStream, Unsupported, errors, pointer, symbol,
+};
+use crate::linker;
+use crate::types::{Device, Stream};
+
+type PeerCopy = unsafe extern "C" fn(*mut c_void, c_int, *const c_void, c_int, usize, u64) -> c_int;
+
+pub struct Functions {
+    current_device: unsafe extern "C-unwind" fn() -> DeviceIndex,
+    device_count: unsafe extern "C-unwind" fn() -> DeviceIndex,
+    current_stream: unsafe extern "C-unwind" fn(DeviceIndex) -> TorchStream,
+    stream_handle: unsafe extern "C-unwind" fn(*const TorchStream) -> u64,
+    set_allocator: unsafe extern "C-unwind" fn(i8, *mut Object, u8),
+    is_capturing: unsafe extern "C" fn(u64, *mut c_int) -> c_int,
+    memory_info: unsafe extern "C" fn(*mut u64, *mut u64) -> c_int,
+    /// `cudaMemcpyPeerAsync`.
+    pub copy_between_devices: PeerCopy,
+}
+
+/// The bytes of a device, as the driver counts them.
+#[derive(Clone, Copy, Default)]
+pub struct MemoryInfo {
+    pub free: u64,
+    pub total: u64,
+}
+
+impl Functions {
+    pub fn find() -> Result<Self, Unsupported> {
+        // SAFETY: each field's type follows the mangled name beside it, or the CUDA runtime's header.
+        unsafe {
+            Ok(Self {
+                current_device: symbol(LIBC10_CUDA, c"_ZN3c104cuda14current_deviceEv")?,
+                device_count: symbol(LIBC10_CUDA, c"_ZN3c104cuda12device_countEv")?,
+                current_stream: symbol(LIBC10_CUDA, c"_ZN3c104cuda20getCurrentCUDAStreamEa")?,
+                stream_handle: symbol(LIBC10_CUDA, c"_ZNK3c104cuda10CUDAStream6streamEv")?,
+                set_allocator: symbol(LIBC10, c"_ZN3c1012SetAllocatorENS_10DeviceTypeEPNS_9AllocatorEh")?,
+                is_capturing: runtime(c"cudaStreamIsCapturing")?,
+                memory_info: runtime(c"cudaMemGetInfo")?,
+                copy_between_devices: runtime(c"cudaMemcpyPeerAsync")?,
+            })
+        }
+    }
+
+    #[inline]
+    pub fn current_device(&self) -> Device {
+        // SAFETY: it has no preconditions.
+        checked_device(unsafe { (self.current_device)() })
+    }
+
+    pub fn device_count(&self) -> c_int {
+        // SAFETY: it has no preconditions.
+        unsafe { (self.device_count)() }.into()
+    }
+
+    #[inline]
+    pub fn current_stream(&self, device: Device) -> Stream {
+        // SAFETY: torch checks the index.
+        self.stream_handle(unsafe { (self.current_stream)(super::index_of(device)) })
+    }
+
+    #[inline]
+    pub fn stream_handle(&self, stream: TorchStream) -> Stream {
+        if stream.id == 0 {
+            return Stream::DEFAULT;
+        }
+        // SAFETY: only torch makes a `TorchStream`.
+        Stream(unsafe { (self.stream_handle)(&stream) })
+    }
+
+    /// Makes `allocator` the one that `torch.accelerator` and `c10::GetAllocator` use.
+    ///
+    /// # Safety
+    /// `allocator` is a CUDA allocator that is never destroyed.
+    pub unsafe fn register(&self, allocator: *mut Object) {
+        // SAFETY: the caller vouches for the object.
+        unsafe { (self.set_allocator)(TorchDevice::CUDA, allocator, 0) }
+    }
+
+    /// Whether a capture is open on `stream`. In doubt, it is.
+    pub fn is_capturing(&self, stream: Stream) -> bool {
+        let mut status = 0;
+        // SAFETY: the runtime checks the handle. The default stream cannot capture.
+        stream != Stream::DEFAULT
+            && (unsafe { (self.is_capturing)(stream.0, &mut status) } != 0 || status != 0)
+    }
+
+    /// Describes the current device, with zeros if the driver fails.
+    pub fn memory_info(&self) -> MemoryInfo {
+        let mut info = MemoryInfo::default();
+        // SAFETY: both pointers are valid for a write.
+        unsafe { (self.memory_info)(&mut info.free, &mut info.total) };
+        info
+    }
+}
+
+/// Throws for an index that no device of ours can have.
+#[inline]
+pub fn checked_device(index: DeviceIndex) -> Device {
+    #[cold]
+    fn refuse(index: DeviceIndex) -> ! {
+        errors::throw(&format!("caulk: device {index} is not between 0 and {}", Device::LIMIT - 1))
+    }
+    Device::new(index.into()).unwrap_or_else(|| refuse(index))
+}
+
+/// Finds a runtime function as torch's own calls do: a preloaded library, such as a profiler's, wins.
+///
+/// # Safety
+/// `T` is a pointer that matches the function's declaration.
+unsafe fn runtime<T: Copy>(name: &CStr) -> Result<T, Unsupported> {
+    // SAFETY: the caller vouches for the type.
+    unsafe {
+        match linker::find_global(name) {
+            Some(address) => Ok(pointer(address.as_ptr() as usize)),
+            None => symbol(LIBC10_CUDA, name),
+        }
+    }
+}

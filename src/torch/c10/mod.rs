@@ -1,0 +1,138 @@
+//! PyTorch's C++ types and functions, declared without its headers, for Linux x86-64.
+//!
+//! Anything in torch may throw, so its functions are `extern "C-unwind"`. A C++ exception that meets
+//! `catch_unwind` aborts the process: call torch outside [`errors::contained`], never inside.
+
+pub mod callbacks;
+pub mod device_stats;
+pub mod errors;
+mod functions;
+pub mod native;
+pub mod slots;
+
+use std::ffi::{CStr, c_void};
+use std::mem;
+
+pub use functions::{Functions, MemoryInfo, checked_device};
+
+use crate::linker;
+use crate::types::Device;
+
+pub const LIBC10: &CStr = c"libc10.so";
+pub const LIBC10_CUDA: &CStr = c"libc10_cuda.so";
+pub const LIBTORCH_CUDA: &CStr = c"libtorch_cuda.so";
+
+/// Why this build of torch cannot be pooled or watched.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Unsupported {
+    #[error("this torch has no {0}")]
+    Missing(String),
+    #[error("this torch's allocator interface is not one that caulk knows ({0})")]
+    Interface(String),
+    #[error("torch's {0} could not be hooked")]
+    Hook(&'static str),
+}
+
+/// Finds a symbol in a loaded library, as a pointer of type `T`.
+///
+/// # Safety
+/// `T` is a pointer that matches the symbol's C++ declaration.
+pub unsafe fn symbol<T: Copy>(library: &CStr, name: &CStr) -> Result<T, Unsupported> {
+    let missing = || Unsupported::Missing(name.to_string_lossy().into_owned());
+    let address = linker::find(library, name).ok_or_else(missing)?;
+    // SAFETY: the caller vouches for the type.
+    Ok(unsafe { pointer(address.as_ptr() as usize) })
+}
+
+/// # Safety
+/// `address` is valid as a pointer of type `T`.
+pub unsafe fn pointer<T: Copy>(address: usize) -> T {
+    const { assert!(size_of::<T>() == size_of::<usize>()) };
+    // SAFETY: the sizes match, and the caller vouches for the value.
+    unsafe { mem::transmute_copy(&address) }
+}
+
+/// A C++ object with virtual methods, of which only the first word is declared.
+#[repr(C)]
+pub struct Object {
+    pub methods: *const usize,
+}
+
+/// `c10::DeviceIndex`.
+pub type DeviceIndex = i8;
+
+/// `c10::Device`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct TorchDevice {
+    kind: i8,
+    index: DeviceIndex,
+}
+
+impl TorchDevice {
+    pub const CUDA: i8 = 1;
+
+    #[inline]
+    pub fn cuda(device: Device) -> Self {
+        Self { kind: Self::CUDA, index: index_of(device) }
+    }
+
+    #[inline]
+    pub fn as_cuda(self) -> Option<Device> {
+        Device::new(self.index.into()).filter(|_| self.kind == Self::CUDA)
+    }
+}
+
+#[inline]
+pub fn index_of(device: Device) -> DeviceIndex {
+    const { assert!(Device::LIMIT <= DeviceIndex::MAX as usize) };
+    device.index() as DeviceIndex
+}
+
+/// `c10::cuda::CUDAStream`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct TorchStream {
+    device: TorchDevice,
+    id: i64,
+}
+
+/// `c10::MempoolId_t`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(C)]
+pub struct PoolId(u64, u64);
+
+impl PoolId {
+    /// The ordinary cache, as against the private pool of a graph or a `MemPool`.
+    pub const DEFAULT: Self = Self(0, 0);
+}
+
+pub type Deleter = unsafe extern "C-unwind" fn(*mut c_void);
+
+/// `c10::DataPtr`. C++ returns it through a hidden pointer, as C does any struct of this size.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct DataPtr {
+    pub data: *mut c_void,
+    pub deleter: Option<Deleter>,
+    pub context: *mut c_void,
+    pub device: TorchDevice,
+}
+
+/// `std::vector<T>`.
+#[repr(C)]
+pub struct Vector<T> {
+    begin: *mut T,
+    end: *mut T,
+    capacity: *mut T,
+}
+
+impl<T> Vector<T> {
+    pub fn items(&mut self) -> &mut [T] {
+        if self.begin.is_null() {
+            return &mut [];
+        }
+        // SAFETY: only C++ makes these, and a vector's items lie between its first two pointers.
+        unsafe { std::slice::from_raw_parts_mut(self.begin, self.end.offset_from_unsigned(self.begin)) }
+    }
+}
