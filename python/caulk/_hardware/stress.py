@@ -58,8 +58,8 @@ def moving_pages() -> Figures:
         touched |= burst(marked, generator, streams[turn % STREAMS], streams[(turn + 3) % STREAMS])
     blocks = marked.judge()
     torch.cuda.set_per_process_memory_fraction(1.0)
-    if len(touched) * MIB <= TIGHT_LIMIT:
-        raise CannotCheck("the addresses used fit within the limit, so perhaps no page moved")
+    if len(touched) * MIB < 1.5 * TIGHT_LIMIT:
+        raise CannotCheck("the addresses used hardly exceed the limit, so perhaps no page moved")
     return {
         "summary": f"{blocks} blocks read late on other streams were intact; "
         f"{len(touched) * MIB / GIB:.1f} GiB of addresses shared {TIGHT_LIMIT / GIB:.0f} GiB of pages"
@@ -93,6 +93,7 @@ def full_device() -> Figures:
     """Fills the GPU, frees every other block, and fills the holes with blocks too large for them."""
     marked = Marked()
     marked.read(*marked.make(MIB))  # Loading a kernel needs memory, so it must happen while there is some.
+    torch.cuda.empty_cache()
     room = torch.cuda.mem_get_info()[0]
     size = room // 200
     blocks = fill(marked, size)
