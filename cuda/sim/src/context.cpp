@@ -36,6 +36,8 @@ CUresult check_context(CUcontext handle) {
   return find_context(handle, &context);
 }
 
+CUcontext primary_context(int device) { return reinterpret_cast<CUcontext>(&contexts[device]); }
+
 CUresult current_device(int* device) {
   if (!top()) return CUDA_ERROR_INVALID_CONTEXT;
   *device = int(top() - contexts);
@@ -160,7 +162,7 @@ API CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
   ENTER("cuDevicePrimaryCtxRetain");
   TRY(check_device(device));
   ++contexts[device].references;
-  *context = reinterpret_cast<CUcontext>(&contexts[device]);
+  *context = primary_context(device);
   return CUDA_SUCCESS;
 }
 

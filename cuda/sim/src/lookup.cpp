@@ -67,7 +67,7 @@ API CUresult cuGetProcAddress(const char* symbol, void** function, int, cuuint64
                               CUdriverProcAddressQueryResult* result) {
   static void* self = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
   std::string name = symbol;
-  bool unsuffixed = name == "cuCtxSynchronize" || name == "cuCtxGetDevice";
+  bool unsuffixed = name == "cuCtxSynchronize" || name == "cuCtxGetDevice" || name == "cuStreamGetCtx";
   *function = nullptr;
   for (const char* suffix : {"_v3", "_v2", ""})
     if (!*function && !(unsuffixed && *suffix)) *function = dlsym(self, (name + suffix).c_str());

@@ -63,6 +63,7 @@ void refund(int device, size_t bytes);
 // context.cpp
 bool valid_device(int device);
 CUresult check_context(CUcontext handle);
+CUcontext primary_context(int device);
 CUresult current_device(int* device);
 CUresult bind_primary_context();
 

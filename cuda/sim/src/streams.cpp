@@ -142,6 +142,14 @@ API CUresult cuStreamGetPriority(CUstream handle, int* priority) {
   return CUDA_SUCCESS;
 }
 
+API CUresult cuStreamGetCtx(CUstream handle, CUcontext* context) {
+  ENTER("cuStreamGetCtx");
+  Stream* stream;
+  TRY(find_stream(handle, &stream));
+  *context = primary_context(stream->device);
+  return CUDA_SUCCESS;
+}
+
 static CUresult observe_stream(CUstream handle, Stream** stream) {
   TRY(use_stream(handle, stream));
   if ((*stream)->capture) return invalidate(*(*stream)->capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);

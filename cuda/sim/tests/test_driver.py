@@ -74,6 +74,15 @@ def test_devices_have_separate_accounts(charged):
     assert make("cuCtxGetDevice") == 0
 
 
+def test_a_stream_names_the_context_that_made_it():
+    other, found = make("cuDevicePrimaryCtxRetain", 1), ctypes.c_uint64()
+    assert call("cuCtxPushCurrent_v2", other) == OK
+    stream = make("cuStreamCreate", NON_BLOCKING)
+    make("cuCtxPopCurrent_v2")
+    assert call("cuStreamGetCtx", stream, ctypes.byref(found)) == OK
+    assert found.value == other
+
+
 def test_a_new_thread_has_no_context():
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(call, "cuCtxSynchronize").result() == NO_CONTEXT
