@@ -8,15 +8,17 @@
 //! | [`abi`] | Exported functions: check arguments, stop panics, call down |
 //! | [`torch`] | All that knows PyTorch's private symbols |
 //! | [`allocator`] | One process's state: joins pool, sites and ledger |
-//! | `pool`, [`sites`], [`ledger`] | Where a block goes, who asked for it, and what survives |
-//! | `driver` | The calls that the pool needs from a GPU |
+//! | [`pool`], [`sites`], [`ledger`] | Where a block goes, who asked for it, and what survives |
+//! | [`driver`] | The calls that the pool needs from a GPU |
 //! | [`types`], [`settings`], [`linker`], [`message`] | Shared by all |
 
 pub mod abi;
 pub mod allocator;
+pub mod driver;
 pub mod ledger;
 pub mod linker;
 pub mod message;
+pub mod pool;
 pub mod settings;
 pub mod sites;
 pub mod torch;

@@ -25,6 +25,28 @@ pub struct Stream(pub u64);
 
 impl Stream {
     pub const DEFAULT: Self = Self(0);
+    /// `CU_STREAM_LEGACY`, another name for [`Stream::DEFAULT`].
+    pub const LEGACY: Self = Self(1);
+    /// `CU_STREAM_PER_THREAD`, which is a different stream on each thread.
+    pub const PER_THREAD: Self = Self(2);
+
+    /// No handle has this bit, as handles are user-space pointers.
+    const THREAD_BIT: u64 = 1 << 63;
+
+    /// Names the per-thread default stream of one thread, given a number that no other thread ever has.
+    pub fn of_thread(thread: u64) -> Self {
+        Self(Self::THREAD_BIT | thread)
+    }
+
+    /// What the driver calls this stream, on the thread that uses it.
+    pub fn handle(self) -> Self {
+        if self.0 & Self::THREAD_BIT == 0 { self } else { Self::PER_THREAD }
+    }
+
+    /// Whether the program made this stream, as opposed to the default ones.
+    pub fn is_created(self) -> bool {
+        self.handle() > Self::PER_THREAD
+    }
 }
 
 /// A CUDA device ordinal, below [`Device::LIMIT`].
@@ -33,6 +55,7 @@ pub struct Device(u8);
 
 impl Device {
     pub const LIMIT: usize = 64;
+    pub const FIRST: Self = Self(0);
 
     pub fn new(ordinal: i32) -> Option<Self> {
         u8::try_from(ordinal).ok().filter(|&ordinal| usize::from(ordinal) < Self::LIMIT).map(Self)

@@ -1,0 +1,225 @@
+//! [`Driver`] on CUDA's virtual memory calls.
+
+mod api;
+mod context;
+
+use std::ffi::c_uint;
+use std::mem;
+
+use cudarc::driver::sys::CUdevice_attribute::{
+    CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED as RDMA,
+    CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED as MAPPED_MEMORY,
+};
+use cudarc::driver::sys::{
+    CUevent_flags, CUmemAccess_flags, CUmemAccessDesc, CUmemAllocationGranularity_flags, CUmemAllocationProp,
+    CUmemAllocationType, CUmemLocation, CUmemLocationType,
+};
+
+use self::api::{Api, NOT_READY, Status, Word};
+pub use self::context::Context;
+use super::{DeviceMemory, DeviceStream, Driver, DriverError, Event, Handle, Result};
+use crate::types::{Address, Device, Stream};
+
+pub struct Cuda {
+    context: &'static Context,
+    device: Device,
+    granularity: u64,
+    rdma: bool,
+    /// This device, then each peer that may use its memory.
+    access: Vec<CUmemAccessDesc>,
+    spare_events: Vec<Event>,
+}
+
+impl Cuda {
+    /// Opens a device, and proves that it can create, map, open and (if asked) alias a page.
+    pub fn open(device: Device, aliases: bool) -> Result<Self> {
+        let context = Context::of(device)?;
+        if !context.supports(MAPPED_MEMORY)? {
+            return Err(DriverError::Unavailable("the device does not support mapped memory"));
+        }
+        let rdma = context.supports(RDMA).unwrap_or(false);
+        let access = vec![read_write(device)];
+        let mut cuda = Self { context, device, granularity: 0, rdma, access, spare_events: Vec::new() };
+        let mappings = 1 + u64::from(aliases);
+        // WSL2 advertises RDMA and then refuses such pages.
+        match cuda.probe(mappings) {
+            Err(DriverError::Failed { .. }) if mem::take(&mut cuda.rdma) => cuda.probe(mappings)?,
+            outcome => outcome?,
+        }
+        Ok(cuda)
+    }
+
+    /// Includes `peer` in every later grant of access. Returns whether it is new.
+    pub fn add_peer(&mut self, peer: Device) -> bool {
+        let new = self.access.iter().all(|access| access.location.id != peer.ordinal());
+        if new {
+            self.access.push(read_write(peer));
+        }
+        new
+    }
+
+    /// Undoes the last [`Cuda::add_peer`], so that a peer which the driver refuses spoils no later mapping.
+    pub fn remove_last_peer(&mut self) {
+        self.access.truncate(self.access.len().max(2) - 1);
+    }
+
+    fn probe(&mut self, mappings: u64) -> Result<()> {
+        let minimum = CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM as c_uint;
+        let properties = self.properties();
+        // SAFETY: both pointers are valid for the call.
+        let page: u64 = self.get("cuMemGetAllocationGranularity", |api, out| unsafe {
+            (api.granularity)(out, &properties, minimum)
+        })?;
+        if !page.is_power_of_two() {
+            return Err(DriverError::Unavailable("the device's page size is not a power of two"));
+        }
+        self.granularity = page;
+        let base = self.reserve(mappings * page)?;
+        let outcome = self.create(page).and_then(|handle| {
+            let addresses = (0..mappings).map(|index| Address(base.0 + index * page));
+            let mapped = addresses.clone().try_for_each(|address| self.map(address, page, handle));
+            let opened = mapped.and_then(|()| self.grant_access(base, mappings * page));
+            // Nothing has used the page. Unmapping fails harmlessly where mapping did.
+            addresses.for_each(|address| _ = self.unmap(address, page));
+            opened.and(self.release(handle))
+        });
+        outcome.and(self.unreserve(base, mappings * page))
+    }
+
+    fn properties(&self) -> CUmemAllocationProp {
+        // SAFETY: all zeros is the C default, and each enum in the struct has a variant 0.
+        let mut properties: CUmemAllocationProp = unsafe { mem::zeroed() };
+        properties.type_ = CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
+        properties.location = location(self.device);
+        properties.allocFlags.gpuDirectRDMACapable = self.rdma.into();
+        properties
+    }
+
+    fn call(&self, name: &'static str, call: impl FnOnce(&Api) -> Status) -> Result<()> {
+        self.context.enter(|api| api.check(name, call(api)))
+    }
+
+    fn get<T: Default>(&self, name: &'static str, call: impl FnOnce(&Api, *mut T) -> Status) -> Result<T> {
+        self.context.enter(|api| api.get(name, |out| call(api, out)))
+    }
+
+    /// Lets `record` fill an event of `at`'s device, unless that stream is capturing.
+    fn record_with(
+        &mut self,
+        at: DeviceStream,
+        record: impl FnOnce(&Api, Word) -> Result<()>,
+    ) -> Result<Event> {
+        Context::of(at.device)?.enter(|api| {
+            // SAFETY: `get` passes a valid output pointer, and the stream is one that our caller is using.
+            let query = |out| unsafe { (api.stream_is_capturing)(at.stream.0, out) };
+            if api.get("cuStreamIsCapturing", query)? != 0 {
+                return Err(DriverError::Unavailable("the stream is capturing a graph"));
+            }
+            let event = match self.spare_events.iter().rposition(|event| event.device == at.device) {
+                Some(index) => self.spare_events.swap_remove(index),
+                None => {
+                    let flags = CUevent_flags::CU_EVENT_DISABLE_TIMING as c_uint;
+                    // SAFETY: `get` passes a valid output pointer.
+                    let id = api.get("cuEventCreate", |out| unsafe { (api.event_create)(out, flags) })?;
+                    Event { id, device: at.device }
+                }
+            };
+            record(api, event.id).map(|()| event).inspect_err(|_| self.spare_events.push(event))
+        })
+    }
+}
+
+fn location(device: Device) -> CUmemLocation {
+    CUmemLocation { type_: CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE, id: device.ordinal() }
+}
+
+fn read_write(device: Device) -> CUmemAccessDesc {
+    CUmemAccessDesc {
+        location: location(device),
+        flags: CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
+    }
+}
+
+impl Driver for Cuda {
+    fn device(&self) -> Device {
+        self.device
+    }
+
+    fn granularity(&self) -> u64 {
+        self.granularity
+    }
+
+    fn memory(&mut self) -> Result<DeviceMemory> {
+        self.context.memory()
+    }
+
+    fn reserve(&mut self, bytes: u64) -> Result<Address> {
+        // SAFETY: `get` passes a valid output pointer.
+        let reserve = |api: &Api, out| unsafe { (api.address_reserve)(out, bytes, 0, 0, 0) };
+        self.get("cuMemAddressReserve", reserve).map(Address)
+    }
+
+    fn unreserve(&mut self, address: Address, bytes: u64) -> Result<()> {
+        // SAFETY: the driver checks that this is one of its reservations.
+        self.call("cuMemAddressFree", |api| unsafe { (api.address_free)(address.0, bytes) })
+    }
+
+    fn create(&mut self, bytes: u64) -> Result<Handle> {
+        let properties = self.properties();
+        // SAFETY: both pointers are valid for the call.
+        self.get("cuMemCreate", |api, out| unsafe { (api.create)(out, bytes, &properties, 0) }).map(Handle)
+    }
+
+    fn release(&mut self, handle: Handle) -> Result<()> {
+        // SAFETY: the handle came from `create`, and is released once.
+        self.call("cuMemRelease", |api| unsafe { (api.release)(handle.0) })
+    }
+
+    fn map(&mut self, address: Address, bytes: u64, handle: Handle) -> Result<()> {
+        // SAFETY: the handle came from `create`, and the driver checks the range.
+        self.call("cuMemMap", |api| unsafe { (api.map)(address.0, bytes, 0, handle.0, 0) })
+    }
+
+    fn grant_access(&mut self, address: Address, bytes: u64) -> Result<()> {
+        let access = &self.access;
+        // SAFETY: the pointer and count describe one vector, and the driver checks the range.
+        self.call("cuMemSetAccess", |api| unsafe {
+            (api.set_access)(address.0, bytes, access.as_ptr(), access.len())
+        })
+    }
+
+    fn unmap(&mut self, address: Address, bytes: u64) -> Result<()> {
+        // SAFETY: the driver checks the range, and host memory is not involved.
+        self.call("cuMemUnmap", |api| unsafe { (api.unmap)(address.0, bytes) })
+    }
+
+    fn record(&mut self, at: DeviceStream) -> Result<Event> {
+        // SAFETY: the event is ours. The user keeps a recorded stream alive until the free, as PyTorch asks.
+        self.record_with(at, |api, event| {
+            api.check("cuEventRecord", unsafe { (api.event_record)(event, at.stream.0) })
+        })
+    }
+
+    fn fence(&mut self, requester: Stream) -> Result<Event> {
+        let context = self.context;
+        let record =
+            context.api.context_record_event.ok_or(DriverError::Unavailable("no cuCtxRecordEvent"))?;
+        let at = DeviceStream { device: self.device, stream: requester.handle() };
+        // SAFETY: the context is retained and the event is ours.
+        self.record_with(at, |api, event| {
+            api.check("cuCtxRecordEvent", unsafe { record(context.handle, event) })
+        })
+    }
+
+    fn has_passed(&mut self, event: Event) -> Result<bool> {
+        // SAFETY: our events are never destroyed.
+        Context::of(event.device)?.enter(|api| match unsafe { (api.event_query)(event.id) } {
+            NOT_READY => Ok(false),
+            status => api.check("cuEventQuery", status).map(|()| true),
+        })
+    }
+
+    fn recycle(&mut self, event: Event) {
+        self.spare_events.push(event);
+    }
+}

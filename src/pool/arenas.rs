@@ -1,0 +1,72 @@
+//! Keeps each stream's addresses apart, and within a stream those of small, medium and large blocks.
+
+use hashbrown::HashMap;
+
+use super::holes::Holes;
+use super::knob;
+use super::slab::{Id, Slab};
+use crate::types::{MIB, Stream};
+
+/// Blocks up to this size are *small*, here as in PyTorch's statistics.
+pub const SMALL_BLOCK: u64 = MIB;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Class {
+    Small,
+    /// Among large blocks, each survivor of this size could pin a page of its own.
+    Medium,
+    Large,
+}
+
+impl Class {
+    pub const ALL: [Self; 3] = [Self::Small, Self::Medium, Self::Large];
+
+    #[inline]
+    pub fn of(size: u64) -> Self {
+        Self::ALL[usize::from(size > SMALL_BLOCK) + usize::from(size > knob!("MEDIUM", 8) * MIB)]
+    }
+}
+
+pub type ArenaId = Id<Arena>;
+
+/// The ranges of one class on one stream.
+pub struct Arena {
+    pub stream: Stream,
+    pub class: Class,
+    pub holes: Holes,
+    /// How many of its blocks are pending.
+    pub pending: usize,
+}
+
+#[derive(Default)]
+pub struct Arenas {
+    pub all: Slab<Arena>,
+    by_stream: HashMap<Stream, [ArenaId; 3]>,
+    latest: Option<(Stream, [ArenaId; 3])>,
+}
+
+impl Arenas {
+    /// A stream's arenas, indexed by class.
+    #[inline]
+    pub fn of(&mut self, stream: Stream) -> [ArenaId; 3] {
+        match self.latest {
+            Some((latest, arenas)) if latest == stream => arenas,
+            _ => self.switch_to(stream),
+        }
+    }
+
+    fn switch_to(&mut self, stream: Stream) -> [ArenaId; 3] {
+        let new = |class| self.all.insert(Arena { stream, class, holes: Holes::default(), pending: 0 });
+        let arenas = *self.by_stream.entry(stream).or_insert_with(|| Class::ALL.map(new));
+        self.latest = Some((stream, arenas));
+        arenas
+    }
+
+    /// Forgets the streams that have no range left, which the program may well have destroyed.
+    pub fn retain(&mut self, has_range: impl Fn(ArenaId) -> bool) {
+        self.latest = None;
+        for (_, arenas) in self.by_stream.extract_if(|_, arenas| !arenas.iter().copied().any(&has_range)) {
+            arenas.into_iter().for_each(|arena| self.all.remove(arena));
+        }
+    }
+}

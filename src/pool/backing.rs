@@ -1,0 +1,177 @@
+//! The slow path: finding pages for the slots of a new block, by moving idle ones or making more.
+
+use super::fences::Generation;
+use super::pages::{MOST_ALIASES, PageId};
+use super::ranges::SlotId;
+use super::table::{Extent, Need};
+use super::{Pool, Refusal, knob};
+use crate::driver::Driver;
+use crate::types::{GIB, Stream};
+
+/// Left free for NCCL and cuBLAS, unless a block needs it.
+const HEADROOM: u64 = GIB;
+
+impl<D: Driver, T: Copy> Pool<D, T> {
+    /// Enters every slot of an extent in which none needs a fence, or on failure enters none.
+    pub(super) fn back_and_enter(&mut self, extent: &Extent, stream: Stream) -> Result<(), Refusal> {
+        let passed = self.fences.passed();
+        if self.table.is_ready(extent, stream, passed) {
+            self.table.enter(extent, stream);
+            return Ok(());
+        }
+        self.table.reach(extent);
+        let is_backed = |&index: &usize| {
+            matches!(self.table.need(extent, index, stream, passed), Need::Nothing | Need::Claim)
+        };
+        let (backed, missing): (Vec<_>, Vec<_>) = extent.slots.clone().partition(is_backed);
+        let single = |index| Extent { range: extent.range, slots: index..index + 1 };
+
+        // Entering these first keeps their pages from being chosen for the others.
+        backed.iter().for_each(|&index| self.table.enter(&single(index), stream));
+        let outcome = self.back(extent, &missing, stream);
+        match outcome {
+            Ok(()) => missing.iter().for_each(|&index| self.table.enter(&single(index), stream)),
+            Err(_) => {
+                backed.iter().for_each(|&index| self.table.leave(&single(index), Generation::default()))
+            }
+        }
+        outcome
+    }
+
+    /// Maps a different available page at each of the slots. What a failure leaves behind is ordinary cache.
+    fn back(&mut self, extent: &Extent, missing: &[usize], stream: Stream) -> Result<(), Refusal> {
+        let passed = self.fences.passed();
+        let shift = self.table.ranges[extent.range].page_shift;
+        let remaps = missing.iter().filter(|&&index| self.table.slot(extent.slot(index)).was_backed).count();
+        let pages = self.gather(missing.len(), remaps, shift, stream)?;
+        for &index in missing {
+            self.table.unmap(&mut self.driver, extent.slot(index), passed)?;
+        }
+        for (&index, page) in missing.iter().zip(pages) {
+            if self.is_at_alias_cap(page) {
+                let alias = self.spare_alias(page).expect("the page was chosen as movable");
+                self.table.unmap(&mut self.driver, alias, passed)?;
+            }
+            self.table.map(&mut self.driver, extent.slot(index), page)?;
+        }
+        for run in missing.chunk_by(|left, right| left + 1 == *right) {
+            let run = Extent { range: extent.range, slots: run[0]..run[0] + run.len() };
+            self.table.open(&mut self.driver, &run)?;
+        }
+        Ok(())
+    }
+
+    /// Finds `count` idle pages that `stream` may have: new ones within the budget, then moved, then new.
+    fn gather(
+        &mut self,
+        count: usize,
+        remaps: usize,
+        shift: u32,
+        stream: Stream,
+    ) -> Result<Vec<PageId>, Refusal> {
+        let passed = self.fences.passed();
+        let is_movable = |&page: &PageId| {
+            self.table.pages[page].is_available(stream, passed)
+                && (!self.is_at_alias_cap(page) || self.spare_alias(page).is_some())
+        };
+        let mut movable: Vec<PageId> = self.table.pages.idle(shift).filter(is_movable).collect();
+        match knob!("VICTIM", 0) {
+            1 => movable.reverse(),
+            2 => movable.sort_by_key(|&page| self.table.pages[page].aliases.len()),
+            3 => movable.sort_by_key(|&page| {
+                self.table.pages[page].aliases.iter().map(|a| self.table.slot(*a).freed_in).max()
+            }),
+            _ => {}
+        }
+        movable.truncate(count);
+
+        let bytes = (count as u64) << shift;
+        let limit = self.config.limit.saturating_sub(self.held_by_others);
+        if self.table.pages.busy_bytes() + bytes > limit {
+            return Err(Refusal::Full);
+        }
+        self.budget.note_busy(self.table.pages.busy_bytes() + bytes);
+        (0..remaps).for_each(|_| self.budget.note_remap(1 << shift));
+        let affordable = if movable.is_empty() { 0 } else { (self.spending_room(limit) >> shift) as usize };
+
+        let mut pages = Vec::with_capacity(count);
+        for _ in 0..affordable.max(count - movable.len()).min(count) {
+            match self.create(shift, limit) {
+                Ok(page) => pages.push(page),
+                Err(Refusal::Full) if pages.len() + movable.len() >= count => break,
+                Err(refusal) => return Err(refusal),
+            }
+        }
+        pages.extend(&movable[..count - pages.len()]);
+        Ok(pages)
+    }
+
+    /// How much the pool may grow by choice.
+    fn spending_room(&mut self, limit: u64) -> u64 {
+        let reserved = self.table.pages.reserved_bytes();
+        let room = self.budget.bytes().min(limit).saturating_sub(reserved);
+        if room == 0 {
+            return 0;
+        }
+        let spare = self.driver.memory().map_or(0, |memory| memory.free.saturating_sub(HEADROOM));
+        self.budget.cap_at(limit.min(reserved + spare));
+        room.min(spare)
+    }
+
+    /// Makes an idle page, giving up idle pages of other sizes where the budget or the device asks.
+    fn create(&mut self, shift: u32, limit: u64) -> Result<PageId, Refusal> {
+        let size = 1 << shift;
+        let excess =
+            |pool: &Self, bound: u64| (pool.table.pages.reserved_bytes() + size).saturating_sub(bound);
+        while self.release_another_size(shift, excess(self, self.budget.bytes()))? > 0 {}
+        loop {
+            let created = if excess(self, limit) > 0 {
+                Err(Refusal::Full)
+            } else {
+                self.driver.create(size).map_err(Refusal::from)
+            };
+            match created {
+                Ok(handle) => return Ok(self.table.pages.add(handle, shift)),
+                Err(Refusal::Full) => {}
+                Err(refusal) => return Err(refusal),
+            }
+            let mut released = 0;
+            while released < size {
+                match self.release_another_size(shift, u64::MAX)? {
+                    0 if released == 0 => return Err(Refusal::Full),
+                    0 => break,
+                    bytes => released += bytes,
+                }
+            }
+        }
+    }
+
+    /// Releases the largest idle page of at most `most` bytes that is not of size `keep`. Returns its size.
+    fn release_another_size(&mut self, keep: u32, most: u64) -> Result<u64, Refusal> {
+        if self.is_capturing() || most == 0 {
+            return Ok(0);
+        }
+        let passed = self.fences.passed();
+        let pages = &self.table.pages;
+        let shifts = (0..=most.ilog2()).rev().filter(|&shift| shift != keep);
+        let Some(page) =
+            shifts.flat_map(|shift| pages.idle(shift)).find(|&page| pages[page].freed_in <= passed)
+        else {
+            return Ok(0);
+        };
+        let size = pages[page].size();
+        self.table.release(&mut self.driver, page, passed)?;
+        Ok(size)
+    }
+
+    fn is_at_alias_cap(&self, page: PageId) -> bool {
+        self.table.pages[page].aliases.len() >= if self.config.aliases { MOST_ALIASES } else { 1 }
+    }
+
+    /// The longest-unused of a page's aliases, if it may be unmapped now.
+    fn spare_alias(&self, page: PageId) -> Option<SlotId> {
+        let oldest =
+            self.table.pages[page].aliases.iter().min_by_key(|&&alias| self.table.slot(alias).freed_in)?;
+        (!self.is_capturing() && self.table.can_unmap(*oldest, self.fences.passed())).then_some(*oldest)
+    }
+}

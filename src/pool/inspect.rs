@@ -1,0 +1,173 @@
+//! Reading the pool's state: for statistics, snapshots and tests.
+
+use hashbrown::HashMap;
+use serde::Serialize;
+
+use super::arenas::Class;
+use super::ranges::RangeId;
+use super::table::Extent;
+use super::{Pool, Tally};
+use crate::driver::{Driver, Result};
+use crate::types::{Address, Stream};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum BlockState {
+    Live,
+    Pending,
+    Free,
+}
+
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct BlockInfo<T> {
+    pub address: Address,
+    pub size: u64,
+    pub requested: u64,
+    pub state: BlockState,
+    /// Present in a live block.
+    pub tag: Option<T>,
+}
+
+/// A run of backed addresses, tiled by its blocks. Each page is in one segment, whatever its aliases.
+#[derive(Clone, Debug, Serialize)]
+pub struct Segment<T> {
+    pub address: Address,
+    pub size: u64,
+    pub stream: Stream,
+    pub is_small: bool,
+    pub blocks: Vec<BlockInfo<T>>,
+}
+
+impl<D: Driver, T: Copy> Pool<D, T> {
+    #[inline]
+    pub fn reserved_bytes(&self) -> u64 {
+        self.table.pages.reserved_bytes()
+    }
+
+    /// The bytes of the pages that a block touches.
+    pub fn busy_bytes(&self) -> u64 {
+        self.table.pages.busy_bytes()
+    }
+
+    /// The pending small blocks, then the others.
+    #[inline]
+    pub fn pending(&self) -> &[Tally; 2] {
+        &self.pending_tally
+    }
+
+    /// Every live block's address, size and tag, in no order.
+    pub fn live_blocks(&self) -> impl Iterator<Item = (Address, u64, T)> {
+        self.blocks.iter().map(|(&address, block)| (address, self.spans[block.span].size, block.tag))
+    }
+
+    /// The start of the live block that holds `address`. An interior address costs a walk of its range.
+    pub(super) fn block_holding(&self, address: Address) -> Option<Address> {
+        if self.blocks.contains_key(&address) {
+            return Some(address);
+        }
+        let ranges = &self.table.ranges;
+        let range = ranges.ids().into_iter().map(|id| &ranges[id]).find(|range| range.contains(address))?;
+        let span = self.spans.walk(range.first_span()).find(|&span| address.0 < self.spans[span].end())?;
+        Some(Address(self.spans[span].start)).filter(|start| self.blocks.contains_key(start))
+    }
+
+    /// Grants access to every mapping again, after the driver has gained a peer.
+    pub fn reopen(&mut self) -> Result<()> {
+        for range in self.table.ranges.ids() {
+            for run in self.runs(range, |index| self.table.ranges[range].slots[index].accessible) {
+                self.table.open(&mut self.driver, &run)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// In order of address. An idle page is shown at its newest alias.
+    pub fn segments(&self) -> Vec<Segment<T>> {
+        let mut segments = Vec::new();
+        for id in self.table.ranges.ids() {
+            let range = &self.table.ranges[id];
+            let arena = &self.arenas.all[range.arena];
+            let is_shown = |index: usize| {
+                let slot = &range.slots[index];
+                let idle_page = slot.page.map(|page| &self.table.pages[page]).filter(|page| !page.is_busy);
+                let newest = idle_page.and_then(|page| page.aliases.last());
+                slot.blocks > 0
+                    || newest.is_some_and(|alias| (alias.range, alias.index as usize) == (id, index))
+            };
+            let mut spans = self.spans.walk(range.first_span()).map(|span| &self.spans[span]).peekable();
+            for run in self.runs(id, is_shown) {
+                let (start, end) = (range.address_of(run.slots.start).0, range.address_of(run.slots.end).0);
+                let (mut at, mut blocks) = (start, Vec::new());
+                while at < end {
+                    while spans.next_if(|span| span.end() <= at).is_some() {}
+                    let span = spans.peek().expect("spans tile the range");
+                    let size = span.end().min(end) - at;
+                    blocks.push(self.describe(Address(at), size, span.is_hole));
+                    at += size;
+                }
+                let (stream, is_small) = (arena.stream.handle(), arena.class == Class::Small);
+                segments.push(Segment {
+                    address: Address(start),
+                    size: end - start,
+                    stream,
+                    is_small,
+                    blocks,
+                });
+            }
+        }
+        segments.sort_by_key(|segment| segment.address);
+        segments
+    }
+
+    fn describe(&self, address: Address, size: u64, is_hole: bool) -> BlockInfo<T> {
+        let live = self.blocks.get(&address);
+        let (state, requested) = match live {
+            Some(block) => (BlockState::Live, size - u64::from(block.padding)),
+            None if is_hole => (BlockState::Free, 0),
+            None => (BlockState::Pending, size),
+        };
+        BlockInfo { address, size, requested, state, tag: live.map(|block| block.tag) }
+    }
+
+    /// The longest runs of a range's slots that pass a test.
+    fn runs(&self, range: RangeId, test: impl Fn(usize) -> bool) -> Vec<Extent> {
+        let chosen: Vec<usize> =
+            (0..self.table.ranges[range].slots.len()).filter(|&index| test(index)).collect();
+        let runs = chosen.chunk_by(|left, right| left + 1 == *right);
+        runs.map(|run| Extent { range, slots: run[0]..run[0] + run.len() }).collect()
+    }
+
+    /// Panics unless every structure is healthy and agrees with the others. Takes linear time.
+    pub fn check_invariants(&self) {
+        self.table.check_invariants();
+        let mut holes = 0;
+        let mut pending: HashMap<usize, usize> = HashMap::new();
+        for block in self.pending.blocks() {
+            assert!(!self.blocks.contains_key(&Address(self.spans[block.span].start)));
+            *pending.entry(self.table.ranges[self.spans[block.span].range].arena.index()).or_default() += 1;
+        }
+        for id in self.arenas.all.ids() {
+            let arena = &self.arenas.all[id];
+            arena.holes.check_invariants(&self.spans);
+            holes += arena.holes.fitting(&self.spans, 0).count();
+            assert_eq!(arena.pending, pending.get(&id.index()).copied().unwrap_or(0));
+        }
+        let pending: usize = pending.values().sum();
+        assert_eq!(self.pending_tally.iter().map(|tally| tally.count).sum::<u64>(), pending as u64);
+        assert_eq!(self.spans.len(), holes + self.blocks.len() + pending);
+        assert_eq!(self.shared_with.len(), self.blocks.values().filter(|block| block.is_shared).count());
+        assert!(self.blocks.iter().all(|(address, block)| self.spans[block.span].start == address.0));
+
+        for id in self.table.ranges.ids() {
+            let range = &self.table.ranges[id];
+            self.spans.check_range(range.first_span(), id, range.base, range.base + range.size);
+            let mut touching = vec![0; range.slots.len()];
+            for span in
+                self.spans.walk(range.first_span()).map(|span| &self.spans[span]).filter(|span| !span.is_hole)
+            {
+                range.slots_under(span.start, span.size).for_each(|index| touching[index] += 1);
+            }
+            assert!(range.slots.iter().map(|slot| slot.blocks).eq(touching));
+        }
+    }
+}

@@ -1,0 +1,305 @@
+//! Where a block goes on one device.
+//!
+//! Addresses are plentiful and pages are scarce, so the pool keeps them apart:
+//!
+//! ```text
+//! range of stream A   | block |  block  |      hole       | block |   hole ...
+//! its slots           |    0     |    1     |    2     |    3     |    4   ...
+//!                          |          |          :          |
+//! pages                  page 7     page 2     page 5     page 4
+//!                                                |
+//! range of stream B                         |  block   |    hole ...
+//! ```
+//!
+//! A *range* is reserved addresses, tiled by blocks and *holes*, and cut into page-sized *slots*. A *page*
+//! is physical memory, shared by all streams. It is *busy* while a block touches it and otherwise *idle*,
+//! so a hole costs addresses and no memory. A page that moves stays mapped at its old slot (page 5 above):
+//! either *alias* can claim it later with no driver call.
+//!
+//! Two rules keep this safe. A page changes stream, and a slot is unmapped, only after a device-wide
+//! *fence* recorded after the last free has passed. The pool never waits: it hands a [`Wait`] to its caller.
+#![forbid(unsafe_code)]
+
+mod arenas;
+mod backing;
+mod budget;
+mod fences;
+mod holes;
+mod inspect;
+mod pages;
+mod pending;
+mod placement;
+mod ranges;
+mod slab;
+mod spans;
+mod table;
+mod trim;
+
+use hashbrown::HashMap;
+
+pub use self::arenas::SMALL_BLOCK;
+use self::arenas::{ArenaId, Arenas, Class};
+use self::budget::Budget;
+pub use self::fences::Wait;
+use self::fences::{Fences, Generation};
+pub use self::inspect::{BlockInfo, BlockState, Segment};
+use self::pending::Pending;
+use self::spans::{SpanId, Spans};
+use self::table::PageTable;
+use crate::driver::{DeviceStream, Driver, DriverError};
+use crate::types::{Address, BLOCK_ALIGNMENT, Stream};
+
+macro_rules! knob {
+    ($name:literal, $default:expr) => {{
+        static V: once_cell::sync::Lazy<u64> = once_cell::sync::Lazy::new(|| {
+            std::env::var(concat!("K_", $name)).map_or($default, |v| v.parse().unwrap())
+        });
+        *V
+    }};
+}
+pub(crate) use knob;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Config {
+    /// The most memory that the process may hold on the device.
+    pub limit: u64,
+    /// Whether a page may stay mapped at several addresses.
+    pub aliases: bool,
+}
+
+/// Why a block was not placed. The pool is as usable as before.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    /// The device or the limit is full, at least until [`Pool::settle`] has nothing to wait for.
+    Full,
+    Driver(DriverError),
+}
+
+impl From<DriverError> for Refusal {
+    fn from(error: DriverError) -> Self {
+        if error == DriverError::OutOfMemory { Self::Full } else { Self::Driver(error) }
+    }
+}
+
+/// A block that has just been freed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Freed<T> {
+    pub size: u64,
+    pub requested: u64,
+    pub tag: T,
+}
+
+/// A number of blocks or pages, and their bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tally {
+    pub count: u64,
+    pub bytes: u64,
+}
+
+struct Block<T> {
+    span: SpanId,
+    /// Rounded size less requested size.
+    padding: u16,
+    /// Whether it has an entry in `Pool::shared_with`.
+    is_shared: bool,
+    tag: T,
+}
+
+/// One device's memory. Each live block carries a `T` for the caller.
+pub struct Pool<D, T> {
+    driver: D,
+    config: Config,
+    /// What other allocators hold against the same limit.
+    held_by_others: u64,
+    arenas: Arenas,
+    spans: Spans,
+    table: PageTable,
+    blocks: HashMap<Address, Block<T>>,
+    shared_with: HashMap<Address, Vec<DeviceStream>>,
+    pending: Pending,
+    /// Small blocks, then the others.
+    pending_tally: [Tally; 2],
+    fences: Fences,
+    budget: Budget,
+    /// While any is open there is no fence, event, query, wait or unmap.
+    open_captures: usize,
+}
+
+impl<D: Driver, T: Copy> Pool<D, T> {
+    pub fn new(driver: D, config: Config) -> Self {
+        Self {
+            driver,
+            config,
+            held_by_others: 0,
+            arenas: Arenas::default(),
+            spans: Spans::default(),
+            table: PageTable::default(),
+            blocks: HashMap::new(),
+            shared_with: HashMap::new(),
+            pending: Pending::default(),
+            pending_tally: Default::default(),
+            fences: Fences::default(),
+            budget: Budget::default(),
+            open_captures: 0,
+        }
+    }
+
+    /// Places a block for use on `stream`. On success `tag` is called with its rounded size.
+    #[inline]
+    pub fn allocate(
+        &mut self,
+        requested: u64,
+        stream: Stream,
+        tag: impl FnOnce(u64) -> T,
+    ) -> Result<Address, Refusal> {
+        if requested > self.config.limit {
+            return Err(Refusal::Full);
+        }
+        let size = requested.max(1).next_multiple_of(BLOCK_ALIGNMENT);
+        let arena = self.arenas.of(stream)[Class::of(size) as usize];
+        if self.fences.is_due() || self.arenas.all[arena].pending > 0 {
+            self.keep_up(arena);
+        }
+        let span = match self.place_at_best_fit(arena, size) {
+            Some(span) => span,
+            None => self.place_slowly(arena, size)?,
+        };
+        self.budget.note_busy(self.table.pages.busy_bytes());
+        let address = Address(self.spans[span].start);
+        let block = Block { span, padding: (size - requested) as u16, is_shared: false, tag: tag(size) };
+        self.blocks.insert(address, block);
+        Ok(address)
+    }
+
+    /// Frees the live block that starts at `address`, if there is one. Never waits, and never fails.
+    #[inline]
+    pub fn free(&mut self, address: Address) -> Option<Freed<T>> {
+        let block = self.blocks.remove(&address)?;
+        let size = self.spans[block.span].size;
+        let freed_in = self.fences.stamp_free();
+        if block.is_shared {
+            self.hold_back(block.span, freed_in);
+        } else {
+            self.vacate(block.span, freed_in);
+        }
+        Some(Freed { size, requested: size - u64::from(block.padding), tag: block.tag })
+    }
+
+    /// Delays reuse of the live block that holds `address` until `user` has finished what it has at the free.
+    pub fn record_stream(&mut self, address: Address, user: DeviceStream) {
+        let Some(start) = self.block_holding(address) else { return };
+        let block = self.blocks.get_mut(&start).expect("the block was just found");
+        let owner = self.arenas.all[self.table.ranges[self.spans[block.span].range].arena].stream;
+        if user != (DeviceStream { device: self.driver.device(), stream: owner }) {
+            block.is_shared = true;
+            let users = self.shared_with.entry(start).or_default();
+            if !users.contains(&user) {
+                users.push(user);
+            }
+        }
+    }
+
+    /// Call before a stream of this device starts to capture a graph.
+    pub fn capture_began(&mut self) {
+        self.open_captures += 1;
+    }
+
+    pub fn capture_ended(&mut self) {
+        self.open_captures = self.open_captures.saturating_sub(1);
+        if !self.is_capturing() {
+            self.pending.record(&mut self.driver);
+        }
+    }
+
+    pub fn set_limit(&mut self, bytes: u64) {
+        self.config.limit = bytes;
+    }
+
+    pub fn set_held_by_others(&mut self, bytes: u64) {
+        self.held_by_others = bytes;
+    }
+
+    pub fn driver(&mut self) -> &mut D {
+        &mut self.driver
+    }
+
+    fn is_capturing(&self) -> bool {
+        self.open_captures > 0
+    }
+
+    /// The fast path: the best fit is already backed.
+    #[inline]
+    fn place_at_best_fit(&mut self, arena: ArenaId, size: u64) -> Option<SpanId> {
+        let arena = &mut self.arenas.all[arena];
+        let hole = arena.holes.best_fit(&self.spans, size)?;
+        let (range, start) = (self.spans[hole].range, self.spans[hole].start);
+        let extent = self.table.extent(range, start, size);
+        if !self.table.is_ready(&extent, arena.stream, self.fences.passed()) {
+            return None;
+        }
+        self.table.enter(&extent, arena.stream);
+        Some(self.spans.carve(&mut arena.holes, hole, start, size))
+    }
+
+    #[inline]
+    fn vacate(&mut self, block: SpanId, freed_in: Generation) {
+        let span = &self.spans[block];
+        let arena = self.table.ranges[span.range].arena;
+        let extent = self.table.extent(span.range, span.start, span.size);
+        self.table.leave(&extent, freed_in);
+        self.spans.vacate(&mut self.arenas.all[arena].holes, block);
+    }
+
+    /// Records a fence if one is due, and takes back the arena's pending blocks that are done.
+    #[inline(never)]
+    fn keep_up(&mut self, arena: ArenaId) {
+        if self.is_capturing() {
+            return;
+        }
+        if self.fences.is_due() {
+            self.fences.record(&mut self.driver, self.arenas.all[arena].stream);
+        }
+        if self.arenas.all[arena].pending > 0 {
+            self.collect_pending();
+        }
+    }
+
+    #[inline(never)]
+    fn hold_back(&mut self, block: SpanId, freed_in: Generation) {
+        let span = self.spans[block];
+        let users = self.shared_with.remove(&Address(span.start)).expect("a shared block has users");
+        self.pending.add(block, freed_in, &users);
+        self.arenas.all[self.table.ranges[span.range].arena].pending += 1;
+        let tally = &mut self.pending_tally[usize::from(span.size > SMALL_BLOCK)];
+        *tally = Tally { count: tally.count + 1, bytes: tally.bytes + span.size };
+        if !self.is_capturing() {
+            self.pending.record(&mut self.driver);
+        }
+        if self.pending.needs_fence() {
+            self.fences.wish();
+        }
+    }
+
+    /// Returns whether any pending block became a hole.
+    fn collect_pending(&mut self) -> bool {
+        let finished = self.pending.collect(&mut self.driver, self.fences.passed());
+        for block in &finished {
+            let span = self.spans[block.span];
+            self.arenas.all[self.table.ranges[span.range].arena].pending -= 1;
+            let tally = &mut self.pending_tally[usize::from(span.size > SMALL_BLOCK)];
+            *tally = Tally { count: tally.count - 1, bytes: tally.bytes - span.size };
+            self.vacate(block.span, block.freed_in);
+        }
+        !finished.is_empty()
+    }
+
+    /// Asks the device what has finished. Returns whether that changes anything.
+    fn poll(&mut self) -> bool {
+        if self.is_capturing() {
+            return false;
+        }
+        let fence_passed = self.fences.poll(&mut self.driver);
+        let block_returned = !self.pending.is_empty() && self.collect_pending();
+        fence_passed || block_returned
+    }
+}

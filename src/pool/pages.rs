@@ -1,0 +1,185 @@
+//! A device's physical pages, with the idle ones of each size in the order that they fell idle.
+
+use std::iter;
+use std::ops::{Index, IndexMut};
+
+use arrayvec::ArrayVec;
+
+use super::fences::Generation;
+use super::ranges::SlotId;
+use super::slab::{Id, Slab};
+use crate::driver::Handle;
+use crate::types::Stream;
+
+/// Bounds the driver's page tables, whatever the job does.
+pub const MOST_ALIASES: usize = 4;
+
+pub type PageId = Id<Page>;
+
+pub struct Page {
+    pub handle: Handle,
+    pub shift: u32,
+    /// Whether a block is in it, through exactly one of its aliases.
+    pub is_busy: bool,
+    /// The stream that last had it.
+    pub stream: Stream,
+    /// The last free of a block in it. Another stream may have it once that has passed.
+    pub freed_in: Generation,
+    /// The slots at which it is mapped.
+    pub aliases: ArrayVec<SlotId, MOST_ALIASES>,
+    older: Option<PageId>,
+    newer: Option<PageId>,
+}
+
+impl Page {
+    pub fn size(&self) -> u64 {
+        1 << self.shift
+    }
+
+    /// The safety rule for pages: work on `stream` cannot overtake the page's earlier users.
+    #[inline]
+    pub fn is_available(&self, stream: Stream, passed: Generation) -> bool {
+        !self.is_busy && (self.stream == stream || self.freed_in <= passed)
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+struct IdleList {
+    oldest: Option<PageId>,
+    newest: Option<PageId>,
+}
+
+pub struct Pages {
+    all: Slab<Page>,
+    /// Indexed by the logarithm of the page size.
+    idle: [IdleList; 64],
+    reserved: u64,
+    busy: u64,
+}
+
+impl Default for Pages {
+    fn default() -> Self {
+        Self { all: Slab::default(), idle: [IdleList::default(); 64], reserved: 0, busy: 0 }
+    }
+}
+
+impl Pages {
+    pub fn reserved_bytes(&self) -> u64 {
+        self.reserved
+    }
+
+    #[inline]
+    pub fn busy_bytes(&self) -> u64 {
+        self.busy
+    }
+
+    pub fn ids(&self) -> Vec<PageId> {
+        self.all.ids()
+    }
+
+    /// Adds a new page, idle and unmapped.
+    pub fn add(&mut self, handle: Handle, shift: u32) -> PageId {
+        let id = self.all.insert(Page {
+            handle,
+            shift,
+            is_busy: false,
+            stream: Stream::DEFAULT,
+            freed_in: Generation::default(),
+            aliases: ArrayVec::new(),
+            older: None,
+            newer: None,
+        });
+        self.reserved += 1 << shift;
+        self.link(id);
+        id
+    }
+
+    /// Forgets a page that is idle and unmapped.
+    pub fn remove(&mut self, id: PageId) {
+        self.unlink(id);
+        self.reserved -= self[id].size();
+        self.all.remove(id);
+    }
+
+    #[inline]
+    pub fn make_busy(&mut self, id: PageId, stream: Stream) {
+        self.unlink(id);
+        let page = &mut self.all[id];
+        page.is_busy = true;
+        page.stream = stream;
+        self.busy += page.size();
+    }
+
+    #[inline]
+    pub fn make_idle(&mut self, id: PageId, freed_in: Generation) {
+        let page = &mut self.all[id];
+        page.is_busy = false;
+        // A claim that is rolled back must not hide the free that came before it.
+        page.freed_in = page.freed_in.max(freed_in);
+        self.busy -= page.size();
+        self.link(id);
+    }
+
+    /// The idle pages of one size, longest idle first.
+    pub fn idle(&self, shift: u32) -> impl Iterator<Item = PageId> {
+        iter::successors(self.idle[shift as usize].oldest, |&id| self[id].newer)
+    }
+
+    #[inline]
+    fn link(&mut self, id: PageId) {
+        let page = &mut self.all[id];
+        let list = &mut self.idle[page.shift as usize % 64];
+        (page.older, page.newer) = (list.newest, None);
+        match list.newest.replace(id) {
+            Some(older) => self.all[older].newer = Some(id),
+            None => list.oldest = Some(id),
+        }
+    }
+
+    #[inline]
+    fn unlink(&mut self, id: PageId) {
+        let Page { older, newer, shift, .. } = self.all[id];
+        let list = &mut self.idle[shift as usize % 64];
+        match older {
+            Some(older) => self.all[older].newer = newer,
+            None => list.oldest = newer,
+        }
+        match newer {
+            Some(newer) => self.all[newer].older = older,
+            None => list.newest = older,
+        }
+    }
+
+    pub fn check_invariants(&self) {
+        let pages = || self.ids().into_iter().map(|id| &self[id]);
+        assert_eq!(pages().map(Page::size).sum::<u64>(), self.reserved);
+        assert_eq!(pages().filter(|page| page.is_busy).map(Page::size).sum::<u64>(), self.busy);
+        let mut listed = 0;
+        for (shift, list) in (0..).zip(&self.idle) {
+            let mut older = None;
+            for id in self.idle(shift) {
+                assert_eq!((self[id].is_busy, self[id].shift, self[id].older), (false, shift, older));
+                older = Some(id);
+                listed += self[id].size();
+            }
+            assert_eq!(list.newest, older);
+        }
+        assert_eq!(listed, self.reserved - self.busy);
+    }
+}
+
+impl Index<PageId> for Pages {
+    type Output = Page;
+
+    #[inline]
+    fn index(&self, id: PageId) -> &Page {
+        &self.all[id]
+    }
+}
+
+impl IndexMut<PageId> for Pages {
+    #[inline]
+    fn index_mut(&mut self, id: PageId) -> &mut Page {
+        &mut self.all[id]
+    }
+}

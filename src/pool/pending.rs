@@ -1,0 +1,97 @@
+//! Freed blocks that other streams may still be using.
+//!
+//! Each waits for one event on every stream that it was shared with, as in PyTorch.
+
+use std::collections::VecDeque;
+
+use hashbrown::HashMap;
+
+use super::fences::Generation;
+use super::slab::{Id, Slab};
+use super::spans::SpanId;
+use crate::driver::{DeviceStream, Driver, Event};
+use crate::types::Stream;
+
+#[derive(Clone, Copy, Debug)]
+pub struct PendingBlock {
+    pub span: SpanId,
+    pub freed_in: Generation,
+    streams_left: usize,
+}
+
+#[derive(Default)]
+pub struct Pending {
+    blocks: Slab<PendingBlock>,
+    /// Each stream's events, oldest first. No queue is empty.
+    queues: HashMap<DeviceStream, VecDeque<(Event, Id<PendingBlock>)>>,
+    /// Uses with no event yet, because a capture was open or the driver refused.
+    unrecorded: Vec<(DeviceStream, Id<PendingBlock>)>,
+}
+
+impl Pending {
+    pub fn is_empty(&self) -> bool {
+        self.blocks.len() == 0
+    }
+
+    pub fn blocks(&self) -> impl Iterator<Item = &PendingBlock> {
+        self.blocks.ids().into_iter().map(|id| &self.blocks[id])
+    }
+
+    pub fn add(&mut self, span: SpanId, freed_in: Generation, streams: &[DeviceStream]) {
+        let id = self.blocks.insert(PendingBlock { span, freed_in, streams_left: streams.len() });
+        self.unrecorded.extend(streams.iter().map(|&stream| (stream, id)));
+    }
+
+    /// Records the events that are owed. A late event covers all that an earlier one would have.
+    pub fn record(&mut self, driver: &mut impl Driver) {
+        self.unrecorded.retain(|&(at, id)| {
+            // This thread cannot name another's default stream, so only a fence covers that.
+            let event = (at.stream.handle() != Stream::PER_THREAD).then(|| driver.record(at).ok()).flatten();
+            event.map(|event| self.queues.entry(at).or_default().push_back((event, id))).is_none()
+        });
+    }
+
+    /// Whether some block can be released only by a fence.
+    pub fn needs_fence(&self) -> bool {
+        !self.unrecorded.is_empty()
+    }
+
+    /// Removes and returns the blocks that no stream uses any more.
+    pub fn collect(&mut self, driver: &mut impl Driver, passed: Generation) -> Vec<PendingBlock> {
+        let mut finished = Vec::new();
+        let mut stream_done = |blocks: &mut Slab<PendingBlock>, id| {
+            blocks[id].streams_left -= 1;
+            if blocks[id].streams_left == 0 {
+                finished.push(blocks[id]);
+                blocks.remove(id);
+            }
+        };
+        let (blocks, device) = (&mut self.blocks, driver.device());
+        self.unrecorded.retain(|&(at, id)| {
+            let fenced = at.device == device && blocks[id].freed_in <= passed;
+            if fenced {
+                stream_done(blocks, id);
+            }
+            !fenced
+        });
+        self.queues.retain(|at, queue| {
+            while let Some(&(event, id)) = queue.front()
+                && (at.device == device && blocks[id].freed_in <= passed
+                    || driver.has_passed(event) == Ok(true))
+            {
+                queue.pop_front();
+                driver.recycle(event);
+                stream_done(blocks, id);
+            }
+            !queue.is_empty()
+        });
+        // The map's order is random, and placement should not be.
+        finished.sort_unstable_by_key(|block| block.span.index());
+        finished
+    }
+
+    /// The last event on some stream.
+    pub fn any_last_event(&self) -> Option<Event> {
+        self.queues.values().find_map(|queue| queue.back()).map(|&(event, _)| event)
+    }
+}

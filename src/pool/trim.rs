@@ -1,0 +1,80 @@
+//! Giving memory and addresses back to the driver.
+
+use hashbrown::HashSet;
+
+use super::Pool;
+use super::budget::Budget;
+use super::fences::{Generation, Wait};
+use super::ranges::{RangeId, SlotId};
+use crate::driver::{Driver, Result};
+use crate::types::Stream;
+
+impl<D: Driver, T: Copy> Pool<D, T> {
+    /// What to wait for so that everything freed so far can be moved or released.
+    ///
+    /// `None` means that waiting would not help, or that a capture forbids it.
+    pub fn settle(&mut self, requester: Stream) -> Option<Wait> {
+        if self.is_capturing() {
+            return None;
+        }
+        self.pending.record(&mut self.driver);
+        self.poll();
+        // What a fence leaves pending is in use on other devices.
+        let other_device = || {
+            self.pending
+                .any_last_event()
+                .map(|event| Wait { event: Some(event), proves: Generation::default() })
+        };
+        self.fences.wait_for_all(&mut self.driver, requester).or_else(other_device)
+    }
+
+    /// Reports that a wait from [`Pool::settle`] has ended well.
+    pub fn waited(&mut self, wait: Wait) {
+        self.fences.waited(wait);
+        self.poll();
+    }
+
+    /// Whether [`Pool::trim`] could give back any memory, once settled.
+    pub fn has_spare_pages(&self) -> bool {
+        self.table.pages.busy_bytes() < self.table.pages.reserved_bytes() || !self.pending.is_empty()
+    }
+
+    /// Releases the idle pages and empty ranges that are fenced, and starts the budget afresh.
+    pub fn trim(&mut self) -> Result<()> {
+        if self.is_capturing() {
+            return Ok(());
+        }
+        let passed = self.fences.passed();
+        for page in self.table.pages.ids() {
+            if !self.table.pages[page].is_busy && self.table.pages[page].freed_in <= passed {
+                self.table.release(&mut self.driver, page, passed)?;
+            }
+        }
+        for range in self.table.ranges.ids() {
+            self.table.ranges[range].slots.iter_mut().for_each(|slot| slot.was_backed = slot.page.is_some());
+            self.remove_if_empty(range)?;
+        }
+        let ranges = &self.table.ranges;
+        let in_use: HashSet<usize> =
+            ranges.ids().into_iter().map(|range| ranges[range].arena.index()).collect();
+        self.arenas.retain(|arena| in_use.contains(&arena.index()));
+        self.budget = Budget::default();
+        Ok(())
+    }
+
+    fn remove_if_empty(&mut self, id: RangeId) -> Result<()> {
+        let passed = self.fences.passed();
+        let range = &self.table.ranges[id];
+        let (hole, arena, base, size) = (range.first_span(), range.arena, range.address_of(0), range.size);
+        let slots = (0..range.slots.len() as u32).map(|index| SlotId { range: id, index });
+        if slots.clone().all(|slot| self.table.can_unmap(slot, passed)) {
+            for slot in slots {
+                self.table.unmap(&mut self.driver, slot, passed)?;
+            }
+            self.driver.unreserve(base, size)?;
+            self.spans.remove_range(&mut self.arenas.all[arena].holes, hole);
+            self.table.ranges.remove(id);
+        }
+        Ok(())
+    }
+}
