@@ -136,6 +136,25 @@ impl Serialize for Memory {
     }
 }
 
+/// A number of blocks or pages, and their bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tally {
+    pub count: u64,
+    pub bytes: u64,
+}
+
+impl Tally {
+    pub fn add(&mut self, bytes: u64) {
+        self.count += 1;
+        self.bytes += bytes;
+    }
+
+    pub fn remove(&mut self, bytes: u64) {
+        self.count -= 1;
+        self.bytes -= bytes;
+    }
+}
+
 /// Displays a byte count as PyTorch's messages do: `512 bytes`, `16.00 MiB`.
 #[derive(Clone, Copy, Debug)]
 pub struct Size(pub u64);

@@ -3,4 +3,5 @@
 //! Those named `caulk_private_*` serve the Python package of the same release, and may change.
 
 pub mod guard;
+pub mod memory;
 pub mod pytorch;

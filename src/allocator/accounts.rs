@@ -4,22 +4,56 @@
 //! allocator. Accounts are never dropped, because frees arrive until the process is gone.
 
 use std::cell::RefCell;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::mem;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Mutex, MutexGuard};
 
 use hashbrown::HashMap;
 use once_cell::sync::Lazy;
 use serde::Serialize;
 
+use super::statistics::Counters;
+use crate::driver::cuda::Cuda;
 use crate::ledger::{Birth, Ledger};
+use crate::message::say;
+use crate::pool::Pool;
 use crate::sites;
-use crate::types::{Address, Device, Memory};
+use crate::types::{Address, Device, Memory, SiteId, Tally};
+
+pub(super) type DevicePool = Pool<Cuda, Birth>;
+
+/// Who places a memory's blocks.
+#[derive(Default)]
+pub(super) enum Placer {
+    /// Nobody has asked for a pooled block yet.
+    #[default]
+    Unopened,
+    Pool(Box<DevicePool>),
+    /// Another allocator must. Any blocks that a pool did place stay where they are for good.
+    Unpoolable,
+    /// This is a forked child, in which the parent's CUDA state is unusable.
+    Forked,
+}
 
 #[derive(Default)]
 pub struct Account {
     pub ledger: Ledger,
-    foreign: HashMap<Address, (u64, Birth)>,
-    foreign_reserved: u64,
+    pub(super) placer: Placer,
+    /// Kept for devices only.
+    pub(super) counters: Counters,
+    /// The device's size, once it has been opened.
+    pub(super) capacity: u64,
+    pub(super) fraction: Option<f64>,
+    pub(super) open_captures: usize,
+    pub(super) foreign_reserved: u64,
+    foreign: HashMap<Address, ForeignBlock>,
     used: bool,
+}
+
+struct ForeignBlock {
+    bytes: u64,
+    requested: u64,
+    birth: Birth,
 }
 
 #[derive(Clone, Copy, Debug, Serialize)]
@@ -32,17 +66,50 @@ pub struct LiveBlock {
 impl Account {
     /// Whether this memory has ever had a block.
     pub fn is_used(&self) -> bool {
-        self.used
+        self.used || self.pool().is_some()
     }
 
     /// Every live block, in no order.
     pub fn live_blocks(&self) -> impl Iterator<Item = LiveBlock> {
-        self.foreign.iter().map(|(&address, &(bytes, birth))| LiveBlock { address, bytes, birth })
+        let foreign = self.foreign.iter().map(|(&address, block)| (address, block.bytes, block.birth));
+        let pooled = self.pool().into_iter().flat_map(Pool::live_blocks);
+        foreign.chain(pooled).map(|(address, bytes, birth)| LiveBlock { address, bytes, birth })
     }
 
     /// Bytes held from the driver. Zero for host memories.
     pub fn reserved(&self) -> u64 {
-        self.foreign_reserved
+        self.foreign_reserved + self.pool().map_or(0, Pool::reserved_bytes)
+    }
+
+    #[inline]
+    pub(super) fn pool(&self) -> Option<&DevicePool> {
+        if let Placer::Pool(pool) = &self.placer { Some(pool) } else { None }
+    }
+
+    #[inline]
+    pub(super) fn pool_mut(&mut self) -> Option<&mut DevicePool> {
+        if let Placer::Pool(pool) = &mut self.placer { Some(pool) } else { None }
+    }
+
+    pub(super) fn is_forked(&self) -> bool {
+        matches!(self.placer, Placer::Forked)
+    }
+
+    pub(super) fn pending(&self) -> [Tally; 2] {
+        self.pool().map(Pool::pending).unwrap_or_default()
+    }
+
+    #[inline]
+    fn forget(&mut self, memory: Memory, block: &ForeignBlock) {
+        self.ledger.freed(block.birth, block.bytes);
+        if matches!(memory, Memory::Cuda(_)) {
+            self.counters.freed(block.bytes, block.requested);
+        }
+    }
+
+    /// Leaks the pool: its blocks are in use, and in a forked child freeing its records would copy them.
+    fn abandon_pool(&mut self, successor: Placer) {
+        mem::forget(mem::replace(&mut self.placer, successor));
     }
 }
 
@@ -51,28 +118,48 @@ impl Account {
 #[repr(align(128))]
 struct Shelf(Mutex<Account>);
 
-static ACCOUNTS: Lazy<[Shelf; Memory::COUNT]> = Lazy::new(|| {
+static ACCOUNTS: Lazy<Box<[Shelf]>> = Lazy::new(|| {
     // SAFETY: the handlers only take and release our own locks.
-    unsafe { libc::pthread_atfork(Some(before_fork), Some(after_fork), Some(after_fork)) };
-    std::array::from_fn(|_| Shelf::default())
+    unsafe { libc::pthread_atfork(Some(before_fork), Some(after_fork), Some(after_fork_in_child)) };
+    Memory::all().map(|_| Shelf::default()).collect()
 });
 
 /// Locks a memory's account. Hold one at a time, and call neither torch nor `sites` meanwhile.
 #[inline]
 pub fn lock(memory: Memory) -> MutexGuard<'static, Account> {
-    ACCOUNTS[memory.index()].0.lock().unwrap_or_else(PoisonError::into_inner)
+    ACCOUNTS[memory.index()].0.lock().unwrap_or_else(|poisoned| recover(memory, poisoned.into_inner()))
+}
+
+/// After a panic under the lock, a pool goes on placing only if it is provably whole.
+#[cold]
+fn recover(memory: Memory, mut account: MutexGuard<'static, Account>) -> MutexGuard<'static, Account> {
+    ACCOUNTS[memory.index()].0.clear_poison();
+    if account.pool().is_some_and(|pool| catch_unwind(AssertUnwindSafe(|| pool.check_invariants())).is_err())
+    {
+        say(format_args!("an internal error stopped pooling on {memory}; live tensors are untouched"));
+        account.abandon_pool(Placer::Unpoolable);
+    }
+    account
 }
 
 /// Records a foreign block, charged to the calling thread's stack.
 #[inline]
 pub fn allocated(memory: Memory, address: Address, bytes: u64) {
-    let site = sites::current();
+    enter(memory, address, bytes, bytes, sites::current());
+}
+
+/// Records a foreign block of `bytes`, of which `requested` were asked for.
+#[inline]
+pub fn enter(memory: Memory, address: Address, bytes: u64, requested: u64, site: SiteId) {
     let account = &mut *lock(memory);
     account.used = true;
     let birth = account.ledger.allocated(site, bytes);
     // An address that comes back was freed behind our back.
-    if let Some((bytes, birth)) = account.foreign.insert(address, (bytes, birth)) {
-        account.ledger.freed(birth, bytes);
+    if let Some(missed) = account.foreign.insert(address, ForeignBlock { bytes, requested, birth }) {
+        account.forget(memory, &missed);
+    }
+    if matches!(memory, Memory::Cuda(_)) {
+        account.counters.allocated(bytes, requested, account.pending());
     }
 }
 
@@ -80,14 +167,23 @@ pub fn allocated(memory: Memory, address: Address, bytes: u64) {
 #[inline]
 pub fn freed(memory: Memory, address: Address) -> Option<u64> {
     let account = &mut *lock(memory);
-    let (bytes, birth) = account.foreign.remove(&address)?;
-    account.ledger.freed(birth, bytes);
-    Some(bytes)
+    let block = account.foreign.remove(&address)?;
+    account.forget(memory, &block);
+    Some(block.bytes)
 }
 
-/// Records how much PyTorch's own allocator now holds on a device.
+/// Records how much another allocator now holds on a device. It counts against the memory limit.
 pub fn set_foreign_reserved(device: Device, bytes: u64) {
-    lock(Memory::Cuda(device)).foreign_reserved = bytes;
+    update_foreign_reserved(device, |_| bytes);
+}
+
+pub(super) fn update_foreign_reserved(device: Device, change: impl FnOnce(u64) -> u64) {
+    let account = &mut *lock(Memory::Cuda(device));
+    let bytes = change(account.foreign_reserved);
+    account.counters.foreign_reserved_changed(mem::replace(&mut account.foreign_reserved, bytes), bytes);
+    if let Some(pool) = account.pool_mut() {
+        pool.set_held_by_others(bytes);
+    }
 }
 
 thread_local! {
@@ -101,4 +197,14 @@ extern "C" fn before_fork() {
 
 extern "C" fn after_fork() {
     let _ = HELD_FOR_FORK.try_with(|held| held.borrow_mut().clear());
+}
+
+extern "C" fn after_fork_in_child() {
+    let _ = HELD_FOR_FORK.try_with(|held| {
+        let mut accounts = held.take();
+        // Once the parent has started the driver, no device works here.
+        if accounts.iter().any(|account| !matches!(account.placer, Placer::Unopened)) {
+            accounts.iter_mut().for_each(|account| account.abandon_pool(Placer::Forked));
+        }
+    });
 }

@@ -5,7 +5,7 @@ use super::pages::{MOST_ALIASES, PageId};
 use super::ranges::SlotId;
 use super::table::{Extent, Need};
 use super::{Pool, Refusal, knob};
-use crate::driver::Driver;
+use crate::driver::{Driver, DriverError};
 use crate::types::{GIB, Stream};
 
 /// Left free for NCCL and cuBLAS, unless a block needs it.
@@ -121,47 +121,28 @@ impl<D: Driver, T: Copy> Pool<D, T> {
     /// Makes an idle page, giving up idle pages of other sizes where the budget or the device asks.
     fn create(&mut self, shift: u32, limit: u64) -> Result<PageId, Refusal> {
         let size = 1 << shift;
-        let excess =
-            |pool: &Self, bound: u64| (pool.table.pages.reserved_bytes() + size).saturating_sub(bound);
-        while self.release_another_size(shift, excess(self, self.budget.bytes()))? > 0 {}
         loop {
-            let created = if excess(self, limit) > 0 {
-                Err(Refusal::Full)
-            } else {
-                self.driver.create(size).map_err(Refusal::from)
-            };
-            match created {
-                Ok(handle) => return Ok(self.table.pages.add(handle, shift)),
-                Err(Refusal::Full) => {}
-                Err(refusal) => return Err(refusal),
+            let excess = (self.reserved_bytes() + size).saturating_sub(self.budget.bytes());
+            if self.release_idle_page(|other| other != size && other <= excess)? == 0 {
+                break;
             }
-            let mut released = 0;
-            while released < size {
-                match self.release_another_size(shift, u64::MAX)? {
-                    0 if released == 0 => return Err(Refusal::Full),
-                    0 => break,
-                    bytes => released += bytes,
+        }
+        loop {
+            if self.reserved_bytes() + size <= limit {
+                match self.driver.create(size) {
+                    Ok(handle) => return Ok(self.table.pages.add(handle, shift)),
+                    Err(DriverError::OutOfMemory) => {}
+                    Err(error) => return Err(Refusal::Driver(error)),
                 }
             }
+            let before = self.reserved_bytes();
+            while before - self.reserved_bytes() < size && self.release_idle_page(|other| other != size)? > 0
+            {
+            }
+            if self.reserved_bytes() == before {
+                return Err(Refusal::Full);
+            }
         }
-    }
-
-    /// Releases the largest idle page of at most `most` bytes that is not of size `keep`. Returns its size.
-    fn release_another_size(&mut self, keep: u32, most: u64) -> Result<u64, Refusal> {
-        if self.is_capturing() || most == 0 {
-            return Ok(0);
-        }
-        let passed = self.fences.passed();
-        let pages = &self.table.pages;
-        let shifts = (0..=most.ilog2()).rev().filter(|&shift| shift != keep);
-        let Some(page) =
-            shifts.flat_map(|shift| pages.idle(shift)).find(|&page| pages[page].freed_in <= passed)
-        else {
-            return Ok(0);
-        };
-        let size = pages[page].size();
-        self.table.release(&mut self.driver, page, passed)?;
-        Ok(size)
     }
 
     fn is_at_alias_cap(&self, page: PageId) -> bool {
@@ -172,6 +153,6 @@ impl<D: Driver, T: Copy> Pool<D, T> {
     fn spare_alias(&self, page: PageId) -> Option<SlotId> {
         let oldest =
             self.table.pages[page].aliases.iter().min_by_key(|&&alias| self.table.slot(alias).freed_in)?;
-        (!self.is_capturing() && self.table.can_unmap(*oldest, self.fences.passed())).then_some(*oldest)
+        (!self.is_capturing && self.table.can_unmap(*oldest, self.fences.passed())).then_some(*oldest)
     }
 }

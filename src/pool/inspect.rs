@@ -1,14 +1,16 @@
 //! Reading the pool's state: for statistics, snapshots and tests.
 
+use std::mem;
+
 use hashbrown::HashMap;
 use serde::Serialize;
 
 use super::arenas::Class;
 use super::ranges::RangeId;
 use super::table::Extent;
-use super::{Pool, Tally};
+use super::{Pool, Turnover};
 use crate::driver::{Driver, Result};
-use crate::types::{Address, Stream};
+use crate::types::{Address, Stream, Tally};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -49,10 +51,15 @@ impl<D: Driver, T: Copy> Pool<D, T> {
         self.table.pages.busy_bytes()
     }
 
+    /// The pages made and given back since the last call.
+    pub fn take_turnover(&mut self) -> Turnover {
+        mem::take(&mut self.table.pages.turnover)
+    }
+
     /// The pending small blocks, then the others.
     #[inline]
-    pub fn pending(&self) -> &[Tally; 2] {
-        &self.pending_tally
+    pub fn pending(&self) -> [Tally; 2] {
+        self.pending_tally
     }
 
     /// Every live block's address, size and tag, in no order.

@@ -43,11 +43,12 @@ use self::budget::Budget;
 pub use self::fences::Wait;
 use self::fences::{Fences, Generation};
 pub use self::inspect::{BlockInfo, BlockState, Segment};
+pub use self::pages::Turnover;
 use self::pending::Pending;
 use self::spans::{SpanId, Spans};
 use self::table::PageTable;
 use crate::driver::{DeviceStream, Driver, DriverError};
-use crate::types::{Address, BLOCK_ALIGNMENT, Stream};
+use crate::types::{Address, BLOCK_ALIGNMENT, Stream, Tally};
 
 macro_rules! knob {
     ($name:literal, $default:expr) => {{
@@ -72,6 +73,8 @@ pub struct Config {
 pub enum Refusal {
     /// The device or the limit is full, at least until [`Pool::settle`] has nothing to wait for.
     Full,
+    /// No more addresses can be reserved, at least until [`Pool::trim`].
+    OutOfAddresses,
     Driver(DriverError),
 }
 
@@ -87,13 +90,6 @@ pub struct Freed<T> {
     pub size: u64,
     pub requested: u64,
     pub tag: T,
-}
-
-/// A number of blocks or pages, and their bytes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Tally {
-    pub count: u64,
-    pub bytes: u64,
 }
 
 struct Block<T> {
@@ -121,8 +117,8 @@ pub struct Pool<D, T> {
     pending_tally: [Tally; 2],
     fences: Fences,
     budget: Budget,
-    /// While any is open there is no fence, event, query, wait or unmap.
-    open_captures: usize,
+    /// While set, there is no fence, event, query, wait or unmap.
+    is_capturing: bool,
 }
 
 impl<D: Driver, T: Copy> Pool<D, T> {
@@ -140,7 +136,7 @@ impl<D: Driver, T: Copy> Pool<D, T> {
             pending_tally: Default::default(),
             fences: Fences::default(),
             budget: Budget::default(),
-            open_captures: 0,
+            is_capturing: false,
         }
     }
 
@@ -199,14 +195,10 @@ impl<D: Driver, T: Copy> Pool<D, T> {
         }
     }
 
-    /// Call before a stream of this device starts to capture a graph.
-    pub fn capture_began(&mut self) {
-        self.open_captures += 1;
-    }
-
-    pub fn capture_ended(&mut self) {
-        self.open_captures = self.open_captures.saturating_sub(1);
-        if !self.is_capturing() {
+    /// Set this for as long as any stream of the device may be capturing a graph.
+    pub fn set_capturing(&mut self, capturing: bool) {
+        self.is_capturing = capturing;
+        if !capturing {
             self.pending.record(&mut self.driver);
         }
     }
@@ -221,10 +213,6 @@ impl<D: Driver, T: Copy> Pool<D, T> {
 
     pub fn driver(&mut self) -> &mut D {
         &mut self.driver
-    }
-
-    fn is_capturing(&self) -> bool {
-        self.open_captures > 0
     }
 
     /// The fast path: the best fit is already backed.
@@ -253,7 +241,7 @@ impl<D: Driver, T: Copy> Pool<D, T> {
     /// Records a fence if one is due, and takes back the arena's pending blocks that are done.
     #[inline(never)]
     fn keep_up(&mut self, arena: ArenaId) {
-        if self.is_capturing() {
+        if self.is_capturing {
             return;
         }
         if self.fences.is_due() {
@@ -270,9 +258,8 @@ impl<D: Driver, T: Copy> Pool<D, T> {
         let users = self.shared_with.remove(&Address(span.start)).expect("a shared block has users");
         self.pending.add(block, freed_in, &users);
         self.arenas.all[self.table.ranges[span.range].arena].pending += 1;
-        let tally = &mut self.pending_tally[usize::from(span.size > SMALL_BLOCK)];
-        *tally = Tally { count: tally.count + 1, bytes: tally.bytes + span.size };
-        if !self.is_capturing() {
+        self.pending_tally[usize::from(span.size > SMALL_BLOCK)].add(span.size);
+        if !self.is_capturing {
             self.pending.record(&mut self.driver);
         }
         if self.pending.needs_fence() {
@@ -286,8 +273,7 @@ impl<D: Driver, T: Copy> Pool<D, T> {
         for block in &finished {
             let span = self.spans[block.span];
             self.arenas.all[self.table.ranges[span.range].arena].pending -= 1;
-            let tally = &mut self.pending_tally[usize::from(span.size > SMALL_BLOCK)];
-            *tally = Tally { count: tally.count - 1, bytes: tally.bytes - span.size };
+            self.pending_tally[usize::from(span.size > SMALL_BLOCK)].remove(span.size);
             self.vacate(block.span, block.freed_in);
         }
         !finished.is_empty()
@@ -295,7 +281,7 @@ impl<D: Driver, T: Copy> Pool<D, T> {
 
     /// Asks the device what has finished. Returns whether that changes anything.
     fn poll(&mut self) -> bool {
-        if self.is_capturing() {
+        if self.is_capturing {
             return false;
         }
         let fence_passed = self.fences.poll(&mut self.driver);

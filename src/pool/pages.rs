@@ -9,10 +9,19 @@ use super::fences::Generation;
 use super::ranges::SlotId;
 use super::slab::{Id, Slab};
 use crate::driver::Handle;
-use crate::types::Stream;
+use crate::types::{MIB, Stream, Tally};
 
 /// Bounds the driver's page tables, whatever the job does.
 pub const MOST_ALIASES: usize = 4;
+
+pub const SMALL_PAGE: u64 = 2 * MIB;
+
+/// Pages made and given back, small ones first.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Turnover {
+    pub created: [Tally; 2],
+    pub released: [Tally; 2],
+}
 
 pub type PageId = Id<Page>;
 
@@ -55,11 +64,18 @@ pub struct Pages {
     idle: [IdleList; 64],
     reserved: u64,
     busy: u64,
+    pub turnover: Turnover,
 }
 
 impl Default for Pages {
     fn default() -> Self {
-        Self { all: Slab::default(), idle: [IdleList::default(); 64], reserved: 0, busy: 0 }
+        Self {
+            all: Slab::default(),
+            idle: [IdleList::default(); 64],
+            reserved: 0,
+            busy: 0,
+            turnover: Turnover::default(),
+        }
     }
 }
 
@@ -90,6 +106,7 @@ impl Pages {
             newer: None,
         });
         self.reserved += 1 << shift;
+        self.turnover.created[usize::from(1 << shift > SMALL_PAGE)].add(1 << shift);
         self.link(id);
         id
     }
@@ -97,7 +114,9 @@ impl Pages {
     /// Forgets a page that is idle and unmapped.
     pub fn remove(&mut self, id: PageId) {
         self.unlink(id);
-        self.reserved -= self[id].size();
+        let size = self[id].size();
+        self.reserved -= size;
+        self.turnover.released[usize::from(size > SMALL_PAGE)].add(size);
         self.all.remove(id);
     }
 

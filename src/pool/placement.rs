@@ -1,6 +1,7 @@
 //! The slow path: choosing an address when the best fit is not backed.
 
 use super::arenas::{ArenaId, Class};
+use super::pages::SMALL_PAGE;
 use super::ranges::Range;
 use super::spans::SpanId;
 use super::table::Need;
@@ -27,7 +28,7 @@ impl<D: Driver, T: Copy> Pool<D, T> {
         if spot.is_none_or(|spot| spot.to_map > 0) {
             if self.table.pages.busy_bytes() < self.table.pages.reserved_bytes() || !self.pending.is_empty() {
                 self.fences.wish();
-                if !self.is_capturing() && knob!("NOW", 1) == 1 {
+                if !self.is_capturing && knob!("NOW", 1) == 1 {
                     self.fences.record(&mut self.driver, stream);
                 }
             }
@@ -105,7 +106,7 @@ impl<D: Driver, T: Copy> Pool<D, T> {
             match self.table.need(&extent, index, stream, self.fences.passed()) {
                 Need::Nothing => continue,
                 Need::Claim => {}
-                Need::Remap if self.is_capturing() => return Err(range.address_of(index + 1).0),
+                Need::Remap if self.is_capturing => return Err(range.address_of(index + 1).0),
                 Need::Fence => return Err(range.address_of(index + 1).0),
                 Need::Map | Need::Remap => spot.to_map += range.page_size(),
             }
@@ -119,12 +120,12 @@ impl<D: Driver, T: Copy> Pool<D, T> {
         let (page, generous) = self.range_shape(self.arenas.all[arena].class, size);
         let needed = size.next_multiple_of(page);
         let mut length = generous.next_multiple_of(page).max(needed);
-        let base = match self.driver.reserve(length) {
-            Err(DriverError::OutOfMemory) if length > needed => {
-                length = needed;
-                self.driver.reserve(length)?
+        let base = loop {
+            match self.driver.reserve(length) {
+                Err(DriverError::OutOfMemory) if length > needed => length = needed,
+                Err(DriverError::OutOfMemory) => return Err(Refusal::OutOfAddresses),
+                reserved => break reserved?,
             }
-            reserved => reserved?,
         };
         let range = Range {
             base: base.0,
@@ -142,7 +143,7 @@ impl<D: Driver, T: Copy> Pool<D, T> {
 
     /// The page size and length of a new range.
     fn range_shape(&self, class: Class, size: u64) -> (u64, u64) {
-        let smallest = self.driver.granularity().max(2 * MIB);
+        let smallest = self.driver.granularity().max(SMALL_PAGE);
         let page_for = |bytes: u64| {
             (1 << bytes.max(1).ilog2()).clamp(smallest, smallest.max(knob!("MAXPAGE", 32) * MIB))
         };

@@ -14,7 +14,7 @@ impl<D: Driver, T: Copy> Pool<D, T> {
     ///
     /// `None` means that waiting would not help, or that a capture forbids it.
     pub fn settle(&mut self, requester: Stream) -> Option<Wait> {
-        if self.is_capturing() {
+        if self.is_capturing {
             return None;
         }
         self.pending.record(&mut self.driver);
@@ -39,17 +39,30 @@ impl<D: Driver, T: Copy> Pool<D, T> {
         self.table.pages.busy_bytes() < self.table.pages.reserved_bytes() || !self.pending.is_empty()
     }
 
-    /// Releases the idle pages and empty ranges that are fenced, and starts the budget afresh.
+    /// Releases idle pages that are fenced, until the pool holds at most `reserved`. Resets the budget.
+    pub fn shrink_to(&mut self, reserved: u64) -> Result<()> {
+        while self.reserved_bytes() > reserved && self.release_idle_page(|_| true)? > 0 {}
+        self.budget = Budget::default();
+        Ok(())
+    }
+
+    /// Releases the longest-idle fenced page of the largest size that is wanted. Returns its size, or 0.
+    pub(super) fn release_idle_page(&mut self, wanted: impl Fn(u64) -> bool) -> Result<u64> {
+        let (pages, passed) = (&self.table.pages, self.fences.passed());
+        let shifts = (0..u64::BITS).rev().filter(|shift| wanted(1 << shift));
+        let fenced = shifts.flat_map(|shift| pages.idle(shift)).find(|&page| pages[page].freed_in <= passed);
+        let Some(page) = fenced.filter(|_| !self.is_capturing) else { return Ok(0) };
+        let size = pages[page].size();
+        self.table.release(&mut self.driver, page, passed)?;
+        Ok(size)
+    }
+
+    /// Releases every idle page and empty range that is fenced.
     pub fn trim(&mut self) -> Result<()> {
-        if self.is_capturing() {
+        if self.is_capturing {
             return Ok(());
         }
-        let passed = self.fences.passed();
-        for page in self.table.pages.ids() {
-            if !self.table.pages[page].is_busy && self.table.pages[page].freed_in <= passed {
-                self.table.release(&mut self.driver, page, passed)?;
-            }
-        }
+        self.shrink_to(0)?;
         for range in self.table.ranges.ids() {
             self.table.ranges[range].slots.iter_mut().for_each(|slot| slot.was_backed = slot.page.is_some());
             self.remove_if_empty(range)?;
@@ -58,7 +71,6 @@ impl<D: Driver, T: Copy> Pool<D, T> {
         let in_use: HashSet<usize> =
             ranges.ids().into_iter().map(|range| ranges[range].arena.index()).collect();
         self.arenas.retain(|arena| in_use.contains(&arena.index()));
-        self.budget = Budget::default();
         Ok(())
     }
 

@@ -2,6 +2,7 @@
 
 mod api;
 mod context;
+mod directory;
 
 use std::ffi::c_uint;
 use std::mem;
@@ -14,9 +15,12 @@ use cudarc::driver::sys::{
     CUevent_flags, CUmemAccess_flags, CUmemAccessDesc, CUmemAllocationGranularity_flags, CUmemAllocationProp,
     CUmemAllocationType, CUmemLocation, CUmemLocationType,
 };
+use hashbrown::HashMap;
 
 use self::api::{Api, NOT_READY, Status, Word};
 pub use self::context::Context;
+use self::directory::ZONE;
+pub use self::directory::owner_of;
 use super::{DeviceMemory, DeviceStream, Driver, DriverError, Event, Handle, Result};
 use crate::types::{Address, Device, Stream};
 
@@ -28,6 +32,8 @@ pub struct Cuda {
     /// This device, then each peer that may use its memory.
     access: Vec<CUmemAccessDesc>,
     spare_events: Vec<Event>,
+    /// The driver's base for each reservation's aligned start.
+    reservations: HashMap<Address, Word>,
 }
 
 impl Cuda {
@@ -39,7 +45,15 @@ impl Cuda {
         }
         let rdma = context.supports(RDMA).unwrap_or(false);
         let access = vec![read_write(device)];
-        let mut cuda = Self { context, device, granularity: 0, rdma, access, spare_events: Vec::new() };
+        let mut cuda = Self {
+            context,
+            device,
+            granularity: 0,
+            rdma,
+            access,
+            spare_events: Vec::new(),
+            reservations: HashMap::new(),
+        };
         let mappings = 1 + u64::from(aliases);
         // WSL2 advertises RDMA and then refuses such pages.
         match cuda.probe(mappings) {
@@ -129,6 +143,10 @@ impl Cuda {
     }
 }
 
+fn padded(bytes: u64) -> u64 {
+    bytes.next_multiple_of(ZONE) + ZONE
+}
+
 fn location(device: Device) -> CUmemLocation {
     CUmemLocation { type_: CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE, id: device.ordinal() }
 }
@@ -153,15 +171,31 @@ impl Driver for Cuda {
         self.context.memory()
     }
 
+    /// Takes a zone more than it needs, since the driver's own alignment is not promised to be that large.
     fn reserve(&mut self, bytes: u64) -> Result<Address> {
         // SAFETY: `get` passes a valid output pointer.
-        let reserve = |api: &Api, out| unsafe { (api.address_reserve)(out, bytes, 0, 0, 0) };
-        self.get("cuMemAddressReserve", reserve).map(Address)
+        let reserve = |api: &Api, out| unsafe { (api.address_reserve)(out, padded(bytes), 0, 0, 0) };
+        let base = self.get("cuMemAddressReserve", reserve)?;
+        let start = Address(base.next_multiple_of(ZONE));
+        self.reservations.insert(start, base);
+        if !directory::assign(start, bytes, Some(self.device)) {
+            self.unreserve(start, bytes)?;
+            return Err(DriverError::Unavailable("the driver's addresses are wider than 48 bits"));
+        }
+        Ok(start)
     }
 
-    fn unreserve(&mut self, address: Address, bytes: u64) -> Result<()> {
+    fn unreserve(&mut self, start: Address, bytes: u64) -> Result<()> {
+        let base = self.reservations[&start];
+        // The driver may hand these addresses to another allocator as soon as it has them.
+        directory::assign(start, bytes, None);
         // SAFETY: the driver checks that this is one of its reservations.
-        self.call("cuMemAddressFree", |api| unsafe { (api.address_free)(address.0, bytes) })
+        let outcome = self.call("cuMemAddressFree", |api| unsafe { (api.address_free)(base, padded(bytes)) });
+        match outcome {
+            Ok(()) => _ = self.reservations.remove(&start),
+            Err(_) => _ = directory::assign(start, bytes, Some(self.device)),
+        }
+        outcome
     }
 
     fn create(&mut self, bytes: u64) -> Result<Handle> {

@@ -1,0 +1,109 @@
+//! The allocator's public functions, as `include/caulk.h` declares them.
+
+use std::ffi::{c_int, c_void};
+use std::ptr;
+
+use super::guard::guarded;
+use crate::allocator::devices::{self, AllocError};
+use crate::allocator::{direct, usage};
+use crate::message::say;
+use crate::types::{Address, Device, Stream};
+
+#[unsafe(no_mangle)]
+pub extern "C-unwind" fn caulk_malloc(size: usize, device: c_int, stream: *mut c_void) -> *mut c_void {
+    guarded(ptr::null_mut(), || {
+        let Some(device) = checked_device("caulk_malloc", device).filter(|_| size > 0) else {
+            return ptr::null_mut();
+        };
+        let placed = match devices::allocate(device, size as u64, Stream(stream as u64)) {
+            Err(AllocError::Unpoolable) => direct::allocate(device, size as u64),
+            placed => placed,
+        };
+        placed.map(|address| address.0 as *mut c_void).unwrap_or_else(|error| {
+            if matches!(error, AllocError::OutOfMemory(_)) {
+                usage::count_out_of_memory(device);
+            }
+            say(error);
+            ptr::null_mut()
+        })
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn caulk_free(block: *mut c_void, _size: usize, device: c_int, _stream: *mut c_void) {
+    guarded((), || {
+        let address = Address(block as u64);
+        let is_freed = block.is_null()
+            || devices::free(address).is_some()
+            || Device::new(device).is_some_and(|device| direct::free(device, address));
+        if !is_freed {
+            say(format_args!("caulk_free({block:p}) is ignored: no live block starts at that address"));
+        }
+    });
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn caulk_record_stream(block: *mut c_void, stream: *mut c_void) {
+    guarded((), || devices::record_stream(Address(block as u64), Stream(stream as u64), None));
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn caulk_empty_cache() {
+    guarded((), devices::empty_cache);
+}
+
+/// `caulk_stats`. Fields are only ever added at the end.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct Stats {
+    pub size: u64,
+    pub live_bytes: u64,
+    pub peak_live_bytes: u64,
+    pub reserved_bytes: u64,
+    pub peak_reserved_bytes: u64,
+    pub live_blocks: u64,
+    pub allocations: u64,
+    pub out_of_memory: u64,
+}
+
+/// # Safety
+/// `stats` is null, or points at as many writable bytes as its first field says.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn caulk_get_stats(device: c_int, stats: *mut Stats) -> c_int {
+    guarded(-1, || {
+        let Some(device) = checked_device("caulk_get_stats", device) else { return -1 };
+        // SAFETY: a struct that is not null starts with its size.
+        let room = if stats.is_null() { 0 } else { unsafe { stats.cast::<u64>().read() } };
+        if room < size_of::<u64>() as u64 {
+            say("caulk_get_stats needs a caulk_stats whose size field is set to sizeof(caulk_stats)");
+            return -1;
+        }
+        let now = usage::statistics(device);
+        let filled = Stats {
+            size: room.min(size_of::<Stats>() as u64),
+            live_bytes: now.live_bytes.all.current,
+            peak_live_bytes: now.live_bytes.all.peak,
+            reserved_bytes: now.reserved_bytes.all.current,
+            peak_reserved_bytes: now.reserved_bytes.all.peak,
+            live_blocks: now.live_blocks.all.current,
+            allocations: now.live_blocks.all.allocated,
+            out_of_memory: now.out_of_memory,
+        };
+        // SAFETY: both structs have at least `filled.size` bytes.
+        unsafe {
+            ptr::copy_nonoverlapping((&raw const filled).cast::<u8>(), stats.cast(), filled.size as usize)
+        };
+        0
+    })
+}
+
+fn checked_device(function: &str, ordinal: c_int) -> Option<Device> {
+    let device = Device::new(ordinal);
+    if device.is_none() {
+        say(format_args!(
+            "{function} got device {ordinal}, but devices are numbered 0 to {}",
+            Device::LIMIT - 1
+        ));
+    }
+    device
+}
