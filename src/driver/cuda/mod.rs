@@ -228,8 +228,8 @@ impl Driver for Cuda {
     }
 
     fn record(&mut self, at: DeviceStream) -> Result<Event> {
-        // SAFETY: the event is ours. The user keeps a recorded stream alive until the free, as PyTorch asks.
         self.record_with(at, |api, event| {
+            // SAFETY: the event is ours. The user keeps a recorded stream alive until the free, as PyTorch asks.
             api.check("cuEventRecord", unsafe { (api.event_record)(event, at.stream.0) })
         })
     }
@@ -239,8 +239,8 @@ impl Driver for Cuda {
         let record =
             context.api.context_record_event.ok_or(DriverError::Unavailable("no cuCtxRecordEvent"))?;
         let at = DeviceStream { device: self.device, stream: requester.handle() };
-        // SAFETY: the context is retained and the event is ours.
         self.record_with(at, |api, event| {
+            // SAFETY: the context is retained and the event is ours.
             api.check("cuCtxRecordEvent", unsafe { record(context.handle, event) })
         })
     }
