@@ -51,8 +51,6 @@ bool caulk_shim_try(void (*body)(void*), void* context, const std::type_info* ty
   }
 }
 
-const char* caulk_shim_string_text(const std::string* string) { return string->c_str(); }
-
 void caulk_shim_string_append(std::string* string, const char* text, size_t length) {
   string->append(text, length);
 }

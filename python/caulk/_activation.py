@@ -3,11 +3,12 @@
 import importlib
 import importlib.util
 import os
+import sys
 import threading
 from typing import Literal
 
 from caulk._message import say
-from caulk._native import library
+from caulk._native import allocator, library
 
 Mode = Literal["pool", "watch", "host"]
 
@@ -48,6 +49,9 @@ def install() -> Mode:
 
 
 def mark_epoch() -> None:
+    # Handing torch the library as a pluggable allocator also switches caulk on.
+    if _mode is None and "torch" in sys.modules and library.is_loaded() and allocator.attach():
+        install()
     if _mode is not None and importlib.util.find_spec("caulk._monitor"):
         importlib.import_module("caulk._monitor").mark_epoch()
 
@@ -57,13 +61,24 @@ def _switch() -> str:
 
 
 def _start_allocator() -> Mode:
-    from caulk._compat import obstacles, watching
+    """Takes the best mode that is safe here, and says in one line why it is not the one asked for."""
+    from caulk._compat import obstacles, pooling, watching
 
+    if pooling.resume():
+        return "pool"
     if obstacles.why_no_gpu():
         return "host"
-    if obstacle := obstacles.why_not_native() or watching.start():
-        say(f"{obstacle}. Reporting on host memory only.")
+    why_not_native = obstacles.why_not_native()
+    why_not_pool = None
+    if why_not_native is None and _switch() != "watch":
+        why_not_pool = pooling.start()
+        if why_not_pool is None:
+            return "pool"
+    if why_not_watch := why_not_native or watching.start():
+        say(f"reporting on host memory only, because {why_not_watch}.")
         return "host"
+    if why_not_pool:
+        say(f"running in watch mode, with PyTorch's own allocator, because {why_not_pool}.")
     return "watch"
 
 

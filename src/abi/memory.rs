@@ -1,5 +1,6 @@
 //! The allocator's public functions, as `include/caulk.h` declares them.
 
+use std::arch::naked_asm;
 use std::ffi::{c_int, c_void};
 use std::ptr;
 
@@ -7,35 +8,63 @@ use super::guard::guarded;
 use crate::allocator::devices::{self, AllocError};
 use crate::allocator::{direct, usage};
 use crate::message::say;
+use crate::torch::c10::Unsupported;
+use crate::torch::c10::errors::ErrorClass;
+use crate::torch::pluggable;
 use crate::types::{Address, Device, Stream};
 
+/// Runs when the library is loaded, which is before torch can be told to use it.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static ON_LOAD: extern "C" fn() = {
+    extern "C" fn on_load() {
+        guarded((), || pluggable::on_load(caulk_malloc as *const () as usize));
+    }
+    on_load
+};
+
+/// Passes the return address along, by which [`pluggable::wire_for_caller`] knows a caller again.
 #[unsafe(no_mangle)]
+#[unsafe(naked)]
 pub extern "C-unwind" fn caulk_malloc(size: usize, device: c_int, stream: *mut c_void) -> *mut c_void {
-    guarded(ptr::null_mut(), || {
-        let Some(device) = checked_device("caulk_malloc", device).filter(|_| size > 0) else {
-            return ptr::null_mut();
-        };
-        let placed = match devices::allocate(device, size as u64, Stream(stream as u64)) {
-            Err(AllocError::Unpoolable) => direct::allocate(device, size as u64),
-            placed => placed,
-        };
-        placed.map(|address| address.0 as *mut c_void).unwrap_or_else(|error| {
-            if matches!(error, AllocError::OutOfMemory(_)) {
-                usage::count_out_of_memory(device);
-            }
-            say(error);
-            ptr::null_mut()
-        })
-    })
+    naked_asm!("mov rcx, [rsp]", "jmp {}", sym malloc_for)
+}
+
+extern "C-unwind" fn malloc_for(size: u64, device: c_int, stream: u64, caller: usize) -> *mut c_void {
+    let stream = Stream(stream);
+    pluggable::wire_for_caller(caller, stream);
+    let Some(device) = checked_device("caulk_malloc", device).filter(|_| size > 0) else {
+        return ptr::null_mut();
+    };
+    let place = || match devices::allocate(device, size, stream) {
+        Err(AllocError::Unpoolable) => Some(direct::allocate(device, size)),
+        placed => Some(placed),
+    };
+    match guarded(None, place) {
+        Some(Ok(address)) => address.0 as *mut c_void,
+        Some(Err(AllocError::OutOfMemory(shortage))) => {
+            fail(ErrorClass::out_of_memory(), &pluggable::explain_shortage(*shortage))
+        }
+        Some(Err(error)) => fail(ErrorClass::general(), &error.to_string()),
+        None => fail(ErrorClass::general(), "caulk_malloc failed internally"),
+    }
+}
+
+/// torch would take a null pointer for success, so where it is loaded a failure is thrown.
+#[cold]
+fn fail(class: Result<ErrorClass, Unsupported>, text: &str) -> *mut c_void {
+    if let Ok(class) = class {
+        class.throw(text);
+    }
+    say(text);
+    ptr::null_mut()
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn caulk_free(block: *mut c_void, _size: usize, device: c_int, _stream: *mut c_void) {
+pub extern "C" fn caulk_free(block: *mut c_void, _size: usize, _device: c_int, _stream: *mut c_void) {
     guarded((), || {
         let address = Address(block as u64);
-        let is_freed = block.is_null()
-            || devices::free(address).is_some()
-            || Device::new(device).is_some_and(|device| direct::free(device, address));
+        let is_freed = block.is_null() || devices::free(address).is_some() || direct::free(address);
         if !is_freed {
             say(format_args!("caulk_free({block:p}) is ignored: no live block starts at that address"));
         }

@@ -1,11 +1,36 @@
 //! What the Python package asks of the library to switch it on beneath PyTorch.
 
+use std::collections::BTreeMap;
 use std::ffi::{c_char, c_int};
 
 use super::guard::{guarded, json};
-use crate::allocator::accounts;
-use crate::torch::watch;
-use crate::types::{Address, Device, Memory};
+use crate::allocator::{accounts, usage};
+use crate::torch::{pluggable, watch};
+use crate::types::{Address, Device, Memory, SiteId};
+
+/// Returns JSON: null, or why the loaded torch cannot run on the pool.
+#[unsafe(no_mangle)]
+pub extern "C" fn caulk_private_check_pooling() -> *mut c_char {
+    json(|| pluggable::check().err().map(|reason| reason.to_string()))
+}
+
+/// Wires torch's current allocator if it calls `caulk_malloc`, and says whether it is now ours.
+#[unsafe(no_mangle)]
+pub extern "C" fn caulk_private_attach() -> bool {
+    guarded(false, || pluggable::attach_if_ours().unwrap_or(false))
+}
+
+/// Returns JSON: the pool's segments by device.
+#[unsafe(no_mangle)]
+pub extern "C" fn caulk_private_segments() -> *mut c_char {
+    json(|| Device::all().map(|device| (device, usage::segments(device))).collect::<BTreeMap<_, _>>())
+}
+
+/// Returns JSON: the recorded events by device, and their limit.
+#[unsafe(no_mangle)]
+pub extern "C" fn caulk_private_history() -> *mut c_char {
+    json(pluggable::history::events)
+}
 
 /// Starts watch mode. Returns JSON: null, or why it cannot start.
 #[unsafe(no_mangle)]
@@ -30,7 +55,7 @@ pub unsafe extern "C" fn caulk_private_adopt(
         for index in 0..count {
             // SAFETY: the caller vouches for the array.
             let [address, bytes] = unsafe { *blocks.add(index) };
-            accounts::allocated(Memory::Cuda(device), Address(address), bytes);
+            accounts::enter(Memory::Cuda(device), Address(address), bytes, bytes, SiteId::UNKNOWN);
         }
     });
 }

@@ -1,12 +1,12 @@
 //! Feeds the memory columns of PyTorch's profiler.
 
-use std::ffi::{CStr, c_void};
+use std::ffi::CStr;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::c10::errors::quietly;
 use super::c10::{LIBC10, TorchDevice, Unsupported, symbol};
-use crate::allocator::accounts;
-use crate::types::{Address, Device, Memory};
+use crate::allocator::usage;
+use crate::types::{Address, Device};
 
 pub const USAGE: &CStr = c"_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE";
 pub const OUT_OF_MEMORY: &CStr = c"_ZN3c1027reportOutOfMemoryToProfilerElmmNS_6DeviceE";
@@ -24,7 +24,7 @@ pub fn is_pooling() -> bool {
 
 pub struct Profiler {
     enabled: unsafe extern "C-unwind" fn() -> bool,
-    usage: unsafe extern "C-unwind" fn(*mut c_void, i64, u64, u64, TorchDevice),
+    usage: unsafe extern "C-unwind" fn(u64, i64, u64, u64, TorchDevice),
     out_of_memory: unsafe extern "C-unwind" fn(i64, u64, u64, TorchDevice),
 }
 
@@ -52,7 +52,7 @@ impl Profiler {
     pub fn report(&self, device: Device, block: Address, change: i64) {
         let (live, reserved) = totals(device);
         // SAFETY: the profiler only records the address.
-        unsafe { (self.usage)(block.0 as *mut c_void, change, live, reserved, TorchDevice::cuda(device)) }
+        unsafe { (self.usage)(block.0, change, live, reserved, TorchDevice::cuda(device)) }
     }
 
     pub fn report_refusal(&self, device: Device, bytes: u64) {
@@ -67,13 +67,11 @@ impl Profiler {
 
     /// Delivers a report that PyTorch's allocator has made.
     #[inline]
-    pub fn pass_on(&self, block: *mut c_void, change: i64, live: u64, reserved: u64, device: TorchDevice) {
+    pub fn pass_on(&self, block: Address, change: i64, live: u64, reserved: u64, device: TorchDevice) {
         match device.as_cuda() {
-            Some(device) if is_pooling() && self.is_on() => {
-                self.report(device, Address(block as u64), change)
-            }
+            Some(device) if is_pooling() && self.is_on() => self.report(device, block, change),
             // SAFETY: these are the allocator's own arguments.
-            _ => unsafe { (self.usage)(block, change, live, reserved, device) },
+            _ => unsafe { (self.usage)(block.0, change, live, reserved, device) },
         }
     }
 
@@ -84,9 +82,6 @@ impl Profiler {
 }
 
 fn totals(device: Device) -> (u64, u64) {
-    let read = || {
-        let account = accounts::lock(Memory::Cuda(device));
-        (account.live_blocks().map(|block| block.bytes).sum(), account.reserved())
-    };
-    quietly(read).unwrap_or_default()
+    let totals = quietly(|| usage::totals(device)).unwrap_or_default();
+    (totals.live, totals.pool_reserved + totals.foreign_reserved)
 }

@@ -4,18 +4,19 @@
 //! GOT slot. Redirecting the slot is all of watch mode, and in pool mode it is how delegated blocks
 //! reach the accounts. The hooks run under the allocator's lock, so they never call back into it.
 
-use std::ffi::c_void;
+use std::cell::Cell;
+use std::ffi::{CStr, c_char, c_void};
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use once_cell::sync::OnceCell;
 
-use super::c10::errors::quietly;
+use super::c10::errors::{ERROR_CONSTRUCTOR, quietly};
 use super::c10::native::Native;
-use super::c10::{Object, PoolId, TorchDevice, Unsupported, pointer};
+use super::c10::{CppString, LIBC10, Object, PoolId, TorchDevice, Unsupported, pointer, symbol};
 use super::profiler::{self, Profiler};
 use crate::allocator::accounts;
-use crate::linker;
 use crate::types::{Address, Device, Memory};
+use crate::{linker, sites};
 
 const CALLER: &str = "libc10_cuda.so";
 
@@ -24,6 +25,8 @@ static PROFILER: OnceCell<Profiler> = OnceCell::new();
 /// Starts watch mode.
 pub fn start() -> Result<(), Unsupported> {
     follow_blocks()?;
+    static EXPLAINING: OnceCell<()> = OnceCell::new();
+    EXPLAINING.get_or_init(explain_out_of_memory);
     Ok(())
 }
 
@@ -55,15 +58,33 @@ unsafe extern "C-unwind" fn on_usage(
             set_reserved(device, reserved);
             let (memory, address) = (Memory::Cuda(device), Address(block as u64));
             if change > 0 {
-                accounts::allocated(memory, address, change.unsigned_abs());
+                let bytes = change.unsigned_abs();
+                accounts::enter(memory, address, bytes, REQUESTED.take().unwrap_or(bytes), sites::current());
             } else {
                 accounts::freed(memory, address);
             }
         });
     }
     if let Some(profiler) = PROFILER.get() {
-        profiler.pass_on(block, change, live, reserved, torch_device);
+        profiler.pass_on(Address(block as u64), change, live, reserved, torch_device);
     }
+}
+
+thread_local! {
+    static REQUESTED: Cell<Option<u64>> = const { Cell::new(None) };
+}
+
+/// Runs an allocation of `bytes` in PyTorch's allocator, which itself reports only the rounded size.
+pub(super) fn with_request<T>(bytes: u64, allocate: impl FnOnce() -> T) -> T {
+    struct Request;
+    impl Drop for Request {
+        fn drop(&mut self) {
+            REQUESTED.set(None);
+        }
+    }
+    REQUESTED.set(Some(bytes));
+    let _request = Request;
+    allocate()
 }
 
 static RESERVED: [AtomicU64; Device::LIMIT] = [const { AtomicU64::new(0) }; Device::LIMIT];
@@ -106,4 +127,63 @@ fn follow_empty_cache() {
             let _ = linker::overwrite(slot, on_empty_cache as *const () as usize);
         }
     }
+}
+
+thread_local! {
+    /// The request that PyTorch's allocator is about to refuse on this thread.
+    static REFUSED: Cell<Option<(Device, u64)>> = const { Cell::new(None) };
+}
+
+/// Adds caulk's explanation to PyTorch's out-of-memory message.
+///
+/// The allocator tells the profiler of the refusal, drops its lock, and then constructs the error. If
+/// a hook is missing, the message is merely PyTorch's own.
+fn explain_out_of_memory() {
+    const SUBCLASS_CONSTRUCTOR: &CStr = c"_ZN3c1016OutOfMemoryErrorC1ENS_14SourceLocationE\
+                                          NSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE";
+    // SAFETY: each hook has its symbol's signature, and its original is stored before it can run.
+    unsafe {
+        let _ = linker::redirect(CALLER, profiler::OUT_OF_MEMORY, on_refusal as *const () as usize);
+        for name in [SUBCLASS_CONSTRUCTOR, ERROR_CONSTRUCTOR] {
+            if let Ok(original) = symbol(LIBC10, name)
+                && !linker::import_slots(CALLER, name).is_empty()
+            {
+                CONSTRUCTOR.store(original, Relaxed);
+                let _ = linker::redirect(CALLER, name, on_error as *const () as usize);
+                break;
+            }
+        }
+    }
+}
+
+unsafe extern "C-unwind" fn on_refusal(bytes: i64, live: u64, reserved: u64, torch_device: TorchDevice) {
+    if let Some(device) = torch_device.as_cuda() {
+        quietly(|| set_reserved(device, reserved));
+        // The pool retries what it has delegated, and explains a final refusal itself.
+        REFUSED.set((!profiler::is_pooling()).then_some((device, bytes.unsigned_abs())));
+    }
+    if let Some(profiler) = PROFILER.get() {
+        profiler.out_of_memory(bytes, live, reserved, torch_device);
+    }
+}
+
+#[repr(C)]
+struct SourceLocation {
+    function: *const c_char,
+    file: *const c_char,
+    line: u32,
+}
+
+static CONSTRUCTOR: AtomicUsize = AtomicUsize::new(0);
+
+unsafe extern "C-unwind" fn on_error(error: *mut c_void, location: SourceLocation, message: &mut CppString) {
+    type Constructor = unsafe extern "C-unwind" fn(*mut c_void, SourceLocation, &mut CppString);
+    if let Some((device, bytes)) = REFUSED.take()
+        && message.text().starts_with("CUDA out of memory.")
+        && let Some(explanation) = quietly(|| format!("{bytes} bytes on {}", Memory::Cuda(device)))
+    {
+        message.append(&format!("\n{explanation}"));
+    }
+    // SAFETY: these are the caller's arguments. A string passed by value is the callee's to change.
+    unsafe { pointer::<Constructor>(CONSTRUCTOR.load(Relaxed))(error, location, message) }
 }

@@ -2,8 +2,31 @@
 
 import ctypes
 from collections.abc import Sequence
+from typing import Any
 
 from caulk._native.library import function, take_json
+
+
+def check_pooling() -> str | None:
+    """Returns why the loaded torch cannot run on the pool, or None. It does not start CUDA."""
+    return _obstacle("caulk_private_check_pooling")
+
+
+def attach() -> bool:
+    """Wires torch's current allocator if it calls `caulk_malloc`, and says whether it is now caulk's."""
+    return bool(function("caulk_private_attach", ctypes.c_bool)())
+
+
+def segments() -> list[dict[str, Any]]:
+    """The pool's runs of backed addresses on every device, each tiled by its blocks."""
+    found = take_json(function("caulk_private_segments", ctypes.c_void_p)())
+    return [segment | {"device": int(device)} for device, segments in found.items() for segment in segments]
+
+
+def history() -> tuple[dict[int, list[dict[str, Any]]], int]:
+    """The recorded events of pooled blocks by device, and how many events a device may keep."""
+    events, limit = take_json(function("caulk_private_history", ctypes.c_void_p)())
+    return {int(device): trace for device, trace in events.items()}, limit
 
 
 def watch() -> str | None:

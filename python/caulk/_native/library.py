@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import json
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,15 @@ class LibraryError(RuntimeError):
 @functools.cache
 def load() -> ctypes.CDLL:
     return ctypes.CDLL(library_path())
+
+
+def is_loaded() -> bool:
+    """Whether anyone has loaded the library into this process, as torch does for a pluggable allocator."""
+    try:
+        ctypes.CDLL(library_path(), mode=os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return True
 
 
 @functools.cache

@@ -6,9 +6,7 @@
 
 use std::ffi::c_void;
 
-unsafe extern "C" {
-    fn caulk_shim_delete(memory: *mut c_void);
-}
+use super::standard::caulk_shim_delete;
 
 #[derive(Clone, Copy, Default)]
 #[repr(C)]

@@ -1,6 +1,6 @@
 //! Throws and catches PyTorch's C++ exceptions.
 
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::{CStr, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::{process, ptr};
 
@@ -10,10 +10,6 @@ use crate::message::say;
 /// `c10::Error::Error(SourceLocation, std::string)`.
 pub const ERROR_CONSTRUCTOR: &CStr =
     c"_ZN3c105ErrorC2ENS_14SourceLocationENSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE";
-
-/// A `std::string`, seen only through a pointer.
-#[repr(C)]
-pub struct CppString([u8; 0]);
 
 unsafe extern "C-unwind" {
     fn caulk_shim_throw(
@@ -28,8 +24,6 @@ unsafe extern "C-unwind" {
         context: *mut c_void,
         type_info: *const c_void,
     ) -> bool;
-    fn caulk_shim_string_text(string: *const CppString) -> *const c_char;
-    fn caulk_shim_string_append(string: *mut CppString, text: *const u8, length: usize);
 }
 
 /// `c10::Error`, or a subclass that adds no field.
@@ -38,6 +32,11 @@ pub struct ErrorClass {
     type_info: *const c_void,
     methods: *const usize,
 }
+
+// SAFETY: the pointers lead to torch's code and constants.
+unsafe impl Send for ErrorClass {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for ErrorClass {}
 
 impl ErrorClass {
     /// The class that Python sees as `RuntimeError`.
@@ -120,20 +119,4 @@ pub fn contained<T>(body: impl FnOnce() -> T) -> T {
 #[inline(always)]
 pub fn quietly<T>(body: impl FnOnce() -> T) -> Option<T> {
     catch_unwind(AssertUnwindSafe(body)).ok()
-}
-
-impl CppString {
-    /// # Safety
-    /// `string` points at a live `std::string`.
-    pub unsafe fn starts_with(string: *const Self, prefix: &str) -> bool {
-        // SAFETY: a string's text is terminated.
-        unsafe { CStr::from_ptr(caulk_shim_string_text(string)) }.to_bytes().starts_with(prefix.as_bytes())
-    }
-
-    /// # Safety
-    /// `string` points at a live `std::string` that no other thread uses.
-    pub unsafe fn append(string: *mut Self, text: &str) {
-        // SAFETY: the caller vouches for the string, and the shim copies the text.
-        unsafe { caulk_shim_string_append(string, text.as_ptr(), text.len()) }
-    }
 }

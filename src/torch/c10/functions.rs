@@ -18,6 +18,8 @@ pub struct Functions {
     set_allocator: unsafe extern "C-unwind" fn(i8, *mut Object, u8),
     is_capturing: unsafe extern "C" fn(u64, *mut c_int) -> c_int,
     memory_info: unsafe extern "C" fn(*mut u64, *mut u64) -> c_int,
+    /// `cudaMemcpyAsync`.
+    pub copy: unsafe extern "C" fn(*mut c_void, *const c_void, usize, c_int, u64) -> c_int,
     /// `cudaMemcpyPeerAsync`.
     pub copy_between_devices: PeerCopy,
 }
@@ -41,6 +43,7 @@ impl Functions {
                 set_allocator: symbol(LIBC10, c"_ZN3c1012SetAllocatorENS_10DeviceTypeEPNS_9AllocatorEh")?,
                 is_capturing: runtime(c"cudaStreamIsCapturing")?,
                 memory_info: runtime(c"cudaMemGetInfo")?,
+                copy: runtime(c"cudaMemcpyAsync")?,
                 copy_between_devices: runtime(c"cudaMemcpyPeerAsync")?,
             })
         }

@@ -9,11 +9,13 @@ pub mod errors;
 mod functions;
 pub mod native;
 pub mod slots;
+mod standard;
 
 use std::ffi::{CStr, c_void};
 use std::mem;
 
 pub use functions::{Functions, MemoryInfo, checked_device};
+pub use standard::{CppString, Vector};
 
 use crate::linker;
 use crate::types::Device;
@@ -97,6 +99,12 @@ pub struct TorchStream {
     id: i64,
 }
 
+impl TorchStream {
+    pub fn device(self) -> Option<Device> {
+        self.device.as_cuda()
+    }
+}
+
 /// `c10::MempoolId_t`.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(C)]
@@ -117,22 +125,4 @@ pub struct DataPtr {
     pub deleter: Option<Deleter>,
     pub context: *mut c_void,
     pub device: TorchDevice,
-}
-
-/// `std::vector<T>`.
-#[repr(C)]
-pub struct Vector<T> {
-    begin: *mut T,
-    end: *mut T,
-    capacity: *mut T,
-}
-
-impl<T> Vector<T> {
-    pub fn items(&mut self) -> &mut [T] {
-        if self.begin.is_null() {
-            return &mut [];
-        }
-        // SAFETY: only C++ makes these, and a vector's items lie between its first two pointers.
-        unsafe { std::slice::from_raw_parts_mut(self.begin, self.end.offset_from_unsigned(self.begin)) }
-    }
 }

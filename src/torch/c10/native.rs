@@ -8,7 +8,7 @@ use once_cell::sync::OnceCell;
 
 use super::device_stats::DeviceStats;
 use super::slots::{ClassTable, Slots};
-use super::{LIBC10_CUDA, Object, Unsupported, index_of, pointer};
+use super::{CppString, LIBC10_CUDA, Object, Unsupported, index_of, pointer};
 use crate::types::Device;
 
 const TYPE_NAME: &CStr = c"N3c104cuda20CUDACachingAllocator6Native22NativeCachingAllocatorE";
@@ -68,6 +68,28 @@ impl Native {
         type GetDeviceStats = unsafe extern "C-unwind" fn(*mut i64, *mut Object, i8);
         // SAFETY: a result this large comes back through a pointer that precedes the object.
         unsafe { self.method::<GetDeviceStats>("getDeviceStats")(stats, self.object, index_of(device)) }
+    }
+
+    /// What the calling thread has asked to have attached to its history events.
+    pub fn user_metadata(&self) -> String {
+        type GetUserMetadata = unsafe extern "C-unwind" fn(*mut CppString, *mut Object);
+        if !self.slots.is_at_least(10) {
+            return String::new();
+        }
+        // SAFETY: the method constructs a string at the pointer that precedes the object.
+        unsafe {
+            CppString::take(|string| self.method::<GetUserMetadata>("getUserMetadata")(string, self.object))
+        }
+    }
+
+    /// Where this release's `DeviceStats` has its `Tail`.
+    pub fn tail_offset(&self, device: Device) -> Option<usize> {
+        static OFFSET: OnceCell<Option<usize>> = OnceCell::new();
+        // Reading may throw, so it stays outside the cell's initialiser.
+        *OFFSET.get().unwrap_or_else(|| {
+            let offset = self.stats(device).tail_offset;
+            OFFSET.get_or_init(|| offset)
+        })
     }
 
     pub fn stats(&self, device: Device) -> DeviceStats {

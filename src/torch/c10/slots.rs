@@ -151,6 +151,11 @@ impl Slots {
         METHODS.iter().filter(|method| method.releases.contains(&self.release))
     }
 
+    /// Whether this is torch 2.`minor` or later. Releases with the same slots count as the oldest of them.
+    pub fn is_at_least(&self, minor: u8) -> bool {
+        self.release >= minor
+    }
+
     /// The methods' names, in the order of their slots.
     pub fn names(&self) -> impl Iterator<Item = &'static str> {
         self.methods().map(|method| method.name)

@@ -1,0 +1,176 @@
+//! Finds the moment to take over torch's pluggable allocator object.
+//!
+//! A user need only hand torch `caulk_malloc` and `caulk_free`. The takeover then comes at the first of:
+//!
+//! 1. the Python package asking for it, straight after its swap;
+//! 2. CUDA starting, when torch calls the object's `init`, whose slot we hook as soon as both this
+//!    library and torch are loaded;
+//! 3. the first call of `caulk_malloc`, in a C++ program that loaded torch after this library.
+
+use std::ffi::c_int;
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, Ordering::*};
+use std::sync::{Mutex, Once};
+
+use once_cell::sync::OnceCell;
+
+use super::{check, configuration, import_hook, lock, table, torch};
+use crate::torch::c10::slots::{ClassTable, HEADER_WORDS};
+use crate::torch::c10::{LIBC10_CUDA, LIBTORCH_CUDA, Object, Unsupported, errors, pointer, symbol};
+use crate::torch::profiler;
+use crate::types::Stream;
+use crate::{linker, say_once};
+
+type Init = unsafe extern "C-unwind" fn(*mut Object, c_int);
+
+/// The address of `caulk_malloc`, by which we know our own object.
+static MALLOC: AtomicUsize = AtomicUsize::new(0);
+static CLASS_INIT: AtomicUsize = AtomicUsize::new(0);
+static STARTED: AtomicBool = AtomicBool::new(false);
+
+/// Runs when the library is loaded. It changes nothing for a process that never swaps allocators.
+pub fn on_load(malloc: usize) {
+    MALLOC.store(malloc, Relaxed);
+    if current().is_some() {
+        hook_init();
+    } else {
+        import_hook::after_python_loads_torch(hook_init);
+    }
+}
+
+fn hook_init() {
+    static HOOKED: Once = Once::new();
+    if let Some(slot) = ClassTable::find().ok().and_then(|table| table.init_slot()) {
+        // SAFETY: the slot holds `init`, whose signature the hook has. Failure leaves the third way.
+        HOOKED.call_once(|| unsafe {
+            CLASS_INIT.store(*slot, Release);
+            let _ = linker::overwrite(slot, on_class_init as *const () as usize);
+        });
+    }
+}
+
+/// The `init` of every pluggable allocator that does not have our table.
+unsafe extern "C-unwind" fn on_class_init(this: *mut Object, devices: c_int) {
+    // SAFETY: it is the method that this slot held.
+    unsafe { pointer::<Init>(CLASS_INIT.load(Acquire))(this, devices) };
+    // torch also calls this on an object that it has just made, which may never be swapped in.
+    if current() != Some(this) {
+        return;
+    }
+    if attach_or_throw() {
+        start(devices);
+    } else if !table::owner().is_null() {
+        say_once!("another allocator has replaced caulk's pool. Reporting on host memory only.");
+    }
+}
+
+/// The `init` of our own object.
+pub unsafe extern "C-unwind" fn init(_: *mut Object, devices: c_int) {
+    start(devices);
+}
+
+fn start(devices: c_int) {
+    static STARTING: Mutex<()> = Mutex::new(());
+    let _starting = lock(&STARTING);
+    let torch = torch();
+    // SAFETY: `init` may be called twice, and our object is never destroyed.
+    unsafe {
+        torch.native.method::<Init>("init")(torch.native.object, devices);
+        torch.functions.register(table::owner());
+    }
+    if !STARTED.swap(true, AcqRel) {
+        profiler::set_pooling();
+        errors::contained(|| configuration::apply(devices));
+    }
+}
+
+/// Takes over the current allocator if it calls `caulk_malloc`, and says whether it is now ours.
+pub fn attach_if_ours() -> Result<bool, Unsupported> {
+    static ATTACHING: Mutex<()> = Mutex::new(());
+    let Some(object) = current() else { return Ok(false) };
+    let _attaching = lock(&ATTACHING);
+    if object == table::owner() {
+        return Ok(true);
+    }
+    if !calls_our_malloc(object) {
+        return Ok(false);
+    }
+    check()?;
+    keep_current_allocator_alive()?;
+    // SAFETY: it is a pluggable allocator, and now lives for ever.
+    unsafe { table::install(object)? };
+    Ok(true)
+}
+
+fn attach_or_throw() -> bool {
+    errors::contained(attach_if_ours).unwrap_or_else(|reason| {
+        errors::throw(&format!(
+            "caulk cannot safely be the CUDA allocator, because {reason}. \
+             Leave PyTorch's allocator in place, and use CAULK=watch for the reports."
+        ))
+    })
+}
+
+/// Makes sure that torch never takes blocks from `caulk_malloc` through a bare pluggable allocator,
+/// which would ignore `record_stream` and graph captures. `caller` is the call's return address.
+#[inline]
+pub fn wire_for_caller(caller: usize, stream: Stream) {
+    // Code that was already running while torch was not loaded is not torch. Remembering it spares
+    // a program without torch from asking the dynamic linker at each allocation.
+    static NOT_TORCH: [AtomicUsize; 61] = [const { AtomicUsize::new(0) }; 61];
+    let remembered = &NOT_TORCH[caller % NOT_TORCH.len()];
+    if STARTED.load(Acquire) || remembered.load(Relaxed) == caller {
+        return;
+    }
+    match current() {
+        Some(object) if object == table::owner() || calls_our_malloc(object) => wire_late(object, stream),
+        Some(_) => {}
+        None => remembered.store(caller, Relaxed),
+    }
+}
+
+#[cold]
+fn wire_late(object: *mut Object, stream: Stream) {
+    // Its `init` is still to come, so the caller is not torch.
+    if object == table::owner() {
+        return;
+    }
+    if errors::contained(check).is_ok() && torch().functions.is_capturing(stream) {
+        errors::throw(
+            "caulk was loaded before torch, so it missed the start of this CUDA graph capture. \
+             Allocate one CUDA tensor before capturing, or load libcaulk.so after torch.",
+        );
+    }
+    if attach_or_throw() {
+        start(torch().functions.device_count());
+    }
+}
+
+/// The process's CUDA allocator, once torch's CUDA libraries are loaded.
+fn current() -> Option<*mut Object> {
+    static VARIABLE: OnceCell<&AtomicPtr<Object>> = OnceCell::new();
+    // SAFETY: the variable is a `std::atomic<CUDAAllocator*>`, and torch is never unloaded.
+    let find = || unsafe { symbol(LIBC10_CUDA, c"_ZN3c104cuda20CUDACachingAllocator9allocatorE") };
+    Some(VARIABLE.get_or_try_init(find).ok()?.load(Acquire))
+}
+
+fn calls_our_malloc(object: *mut Object) -> bool {
+    static CLASS_METHODS: OnceCell<usize> = OnceCell::new();
+    let find = || ClassTable::find().map(|table| table.words()[HEADER_WORDS..].as_ptr() as usize);
+    let Ok(&class_methods) = CLASS_METHODS.get_or_try_init(find) else { return false };
+    // SAFETY: the class's first field is the `std::function` for allocating, which starts with a plain
+    // function's address.
+    !object.is_null()
+        && unsafe {
+            (*object).methods as usize == class_methods
+                && *object.cast::<usize>().add(1) == MALLOC.load(Relaxed)
+        }
+}
+
+/// Leaks a reference, because torch drops its own at exit, while tensors are still being freed.
+fn keep_current_allocator_alive() -> Result<(), Unsupported> {
+    type GetCurrentAllocator = unsafe extern "C" fn(*mut [usize; 2]);
+    let name = c"_ZN5torch4cuda22CUDAPluggableAllocator19getCurrentAllocatorEv";
+    // SAFETY: it returns a `std::shared_ptr` through a hidden pointer, and cannot throw.
+    unsafe { symbol::<GetCurrentAllocator>(LIBTORCH_CUDA, name)?(&mut [0; 2]) };
+    Ok(())
+}
