@@ -1,11 +1,14 @@
 //! Feeds the memory columns of PyTorch's profiler.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, c_void};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use once_cell::sync::OnceCell;
 
 use super::c10::errors::quietly;
 use super::c10::{LIBC10, TorchDevice, Unsupported, symbol};
 use crate::allocator::usage;
+use crate::linker;
 use crate::types::{Address, Device};
 
 pub const USAGE: &CStr = c"_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE";
@@ -13,10 +16,8 @@ pub const OUT_OF_MEMORY: &CStr = c"_ZN3c1027reportOutOfMemoryToProfilerElmmNS_6D
 
 static POOLING: AtomicBool = AtomicBool::new(false);
 
-/// From now on PyTorch's allocator knows only its own share of a device's totals.
-pub fn set_pooling() {
-    POOLING.store(true, Relaxed);
-}
+/// False only while no profiler can have been started. Asking torch costs a tenth of an allocation.
+static MAY_BE_ON: AtomicBool = AtomicBool::new(true);
 
 pub fn is_pooling() -> bool {
     POOLING.load(Relaxed)
@@ -40,11 +41,20 @@ impl Profiler {
         }
     }
 
+    /// From now on PyTorch's allocator knows only its own share of a device's totals.
+    pub fn start_pooling(&self) {
+        POOLING.store(true, Relaxed);
+        MAY_BE_ON.store(self.is_on(), Relaxed);
+        if !notice_profilers() {
+            MAY_BE_ON.store(true, Relaxed);
+        }
+    }
+
     /// Whether the calling thread's memory is being profiled.
     #[inline]
     pub fn is_on(&self) -> bool {
         // SAFETY: it has no preconditions.
-        unsafe { (self.enabled)() }
+        MAY_BE_ON.load(Relaxed) && unsafe { (self.enabled)() }
     }
 
     /// Reports that a device's live bytes have changed by `change`, with the totals of both caches.
@@ -78,6 +88,27 @@ impl Profiler {
     pub fn out_of_memory(&self, bytes: i64, live: u64, reserved: u64, device: TorchDevice) {
         // SAFETY: it takes only numbers.
         unsafe { (self.out_of_memory)(bytes, live, reserved, device) }
+    }
+}
+
+/// Hooks the call with which a profiler attaches itself to a thread, and says whether that worked.
+fn notice_profilers() -> bool {
+    type Push = unsafe extern "C-unwind" fn(u8, *mut c_void);
+    const PUSH: &CStr =
+        c"_ZN3c1020ThreadLocalDebugInfo5_pushENS_13DebugInfoKindESt10shared_ptrINS_13DebugInfoBaseEE";
+    static ORIGINAL: OnceCell<Push> = OnceCell::new();
+
+    unsafe extern "C-unwind" fn on_push(kind: u8, info: *mut c_void) {
+        MAY_BE_ON.store(true, Relaxed);
+        // SAFETY: these are the caller's arguments.
+        unsafe { ORIGINAL.wait()(kind, info) }
+    }
+
+    // SAFETY: the type and the hook both follow the mangled name.
+    unsafe {
+        ORIGINAL.get_or_try_init(|| symbol(LIBC10, PUSH)).is_ok()
+            && linker::redirect("libtorch_cpu.so", PUSH, on_push as *const () as usize)
+                .is_ok_and(|slots| slots > 0)
     }
 }
 

@@ -1,16 +1,16 @@
 //! The free functions of torch and of its CUDA runtime that pooling calls.
 
-use std::ffi::{CStr, c_int, c_void};
+use std::ffi::{c_int, c_void};
 
 use super::{
-    DeviceIndex, LIBC10, LIBC10_CUDA, Object, TorchDevice, TorchStream, Unsupported, errors, pointer, symbol,
+    DeviceIndex, LIBC10, LIBC10_CUDA, Object, TorchDevice, TorchStream, Unsupported, errors, symbol,
 };
-use crate::linker;
 use crate::types::{Device, Stream};
 
 type PeerCopy = unsafe extern "C" fn(*mut c_void, c_int, *const c_void, c_int, usize, u64) -> c_int;
 
 pub struct Functions {
+    get_device: unsafe extern "C-unwind" fn(&mut DeviceIndex) -> c_int,
     current_device: unsafe extern "C-unwind" fn() -> DeviceIndex,
     device_count: unsafe extern "C-unwind" fn() -> DeviceIndex,
     current_stream: unsafe extern "C-unwind" fn(DeviceIndex) -> TorchStream,
@@ -36,23 +36,30 @@ impl Functions {
         // SAFETY: each field's type follows the mangled name beside it, or the CUDA runtime's header.
         unsafe {
             Ok(Self {
+                get_device: symbol(LIBC10_CUDA, c"_ZN3c104cuda9GetDeviceEPa")?,
                 current_device: symbol(LIBC10_CUDA, c"_ZN3c104cuda14current_deviceEv")?,
                 device_count: symbol(LIBC10_CUDA, c"_ZN3c104cuda12device_countEv")?,
                 current_stream: symbol(LIBC10_CUDA, c"_ZN3c104cuda20getCurrentCUDAStreamEa")?,
                 stream_handle: symbol(LIBC10_CUDA, c"_ZNK3c104cuda10CUDAStream6streamEv")?,
                 set_allocator: symbol(LIBC10, c"_ZN3c1012SetAllocatorENS_10DeviceTypeEPNS_9AllocatorEh")?,
-                is_capturing: runtime(c"cudaStreamIsCapturing")?,
-                memory_info: runtime(c"cudaMemGetInfo")?,
-                copy: runtime(c"cudaMemcpyAsync")?,
-                copy_between_devices: runtime(c"cudaMemcpyPeerAsync")?,
+                is_capturing: symbol(LIBC10_CUDA, c"cudaStreamIsCapturing")?,
+                memory_info: symbol(LIBC10_CUDA, c"cudaMemGetInfo")?,
+                copy: symbol(LIBC10_CUDA, c"cudaMemcpyAsync")?,
+                copy_between_devices: symbol(LIBC10_CUDA, c"cudaMemcpyPeerAsync")?,
             })
         }
     }
 
     #[inline]
     pub fn current_device(&self) -> Device {
-        // SAFETY: it has no preconditions.
-        checked_device(unsafe { (self.current_device)() })
+        let mut index = 0;
+        // SAFETY: neither has preconditions. The second is slower, but throws torch's own error.
+        unsafe {
+            if (self.get_device)(&mut index) != 0 {
+                index = (self.current_device)();
+            }
+        }
+        checked_device(index)
     }
 
     pub fn device_count(&self) -> c_int {
@@ -109,18 +116,4 @@ pub fn checked_device(index: DeviceIndex) -> Device {
         errors::throw(&format!("caulk: device {index} is not between 0 and {}", Device::LIMIT - 1))
     }
     Device::new(index.into()).unwrap_or_else(|| refuse(index))
-}
-
-/// Finds a runtime function as torch's own calls do: a preloaded library, such as a profiler's, wins.
-///
-/// # Safety
-/// `T` is a pointer that matches the function's declaration.
-unsafe fn runtime<T: Copy>(name: &CStr) -> Result<T, Unsupported> {
-    // SAFETY: the caller vouches for the type.
-    unsafe {
-        match linker::find_global(name) {
-            Some(address) => Ok(pointer(address.as_ptr() as usize)),
-            None => symbol(LIBC10_CUDA, name),
-        }
-    }
 }

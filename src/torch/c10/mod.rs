@@ -35,15 +35,24 @@ pub enum Unsupported {
     Hook(&'static str),
 }
 
-/// Finds a symbol in a loaded library, as a pointer of type `T`.
+/// Finds a symbol of a loaded library, as that library's own references to it do.
+///
+/// The global scope wins: a C++ program holds its own copy of each variable that it uses, and a
+/// preloaded library may stand in for a function.
+fn address_of(library: &CStr, name: &CStr) -> Option<usize> {
+    let own = linker::find(library, name)?;
+    Some(linker::find_global(name).unwrap_or(own).as_ptr() as usize)
+}
+
+/// Finds a symbol of a loaded library, as a pointer of type `T`.
 ///
 /// # Safety
 /// `T` is a pointer that matches the symbol's C++ declaration.
 pub unsafe fn symbol<T: Copy>(library: &CStr, name: &CStr) -> Result<T, Unsupported> {
     let missing = || Unsupported::Missing(name.to_string_lossy().into_owned());
-    let address = linker::find(library, name).ok_or_else(missing)?;
+    let address = address_of(library, name).ok_or_else(missing)?;
     // SAFETY: the caller vouches for the type.
-    Ok(unsafe { pointer(address.as_ptr() as usize) })
+    Ok(unsafe { pointer(address) })
 }
 
 /// # Safety

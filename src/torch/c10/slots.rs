@@ -10,7 +10,6 @@ use std::ops::RangeInclusive;
 use std::{ptr, slice};
 
 use super::{LIBTORCH_CUDA, Unsupported, symbol};
-use crate::linker;
 
 const CLASS: &str = "5torch4cuda22CUDAPluggableAllocator22CUDAPluggableAllocator";
 const TABLE: &CStr = c"_ZTVN5torch4cuda22CUDAPluggableAllocator22CUDAPluggableAllocatorE";
@@ -171,7 +170,7 @@ impl Slots {
 fn exported_address(name: &str, signature: &str) -> Option<usize> {
     ["_ZN", "_ZNK"].into_iter().find_map(|start| {
         let mangled = CString::new(format!("{start}{CLASS}{}{name}{signature}", name.len())).ok()?;
-        linker::find(LIBTORCH_CUDA, &mangled).map(|address| address.as_ptr() as usize)
+        super::address_of(LIBTORCH_CUDA, &mangled)
     })
 }
 

@@ -70,7 +70,10 @@ fn release(block: Address) -> bool {
     if history::is_on() {
         history::freeing(block);
     }
-    let Some((device, bytes)) = quietly(|| devices::free(block)).flatten() else {
+    // Returning this through `catch_unwind` would copy it, and stall on the one-byte device.
+    let mut freed = None;
+    quietly(|| freed = devices::free(block));
+    let Some((device, bytes)) = freed else {
         // Where `caulk_malloc` did the wiring, it also served that first request.
         return quietly(|| direct::free(block)) == Some(true);
     };

@@ -16,7 +16,6 @@ use once_cell::sync::OnceCell;
 use super::{check, configuration, import_hook, lock, table, torch};
 use crate::torch::c10::slots::{ClassTable, HEADER_WORDS};
 use crate::torch::c10::{LIBC10_CUDA, LIBTORCH_CUDA, Object, Unsupported, errors, pointer, symbol};
-use crate::torch::profiler;
 use crate::types::Stream;
 use crate::{linker, say_once};
 
@@ -78,7 +77,7 @@ fn start(devices: c_int) {
         torch.functions.register(table::owner());
     }
     if !STARTED.swap(true, AcqRel) {
-        profiler::set_pooling();
+        torch.profiler.start_pooling();
         errors::contained(|| configuration::apply(devices));
     }
 }
