@@ -8,17 +8,20 @@
 //! | [`abi`] | Exported functions: check arguments, stop panics, call down |
 //! | [`torch`] | All that knows PyTorch's private symbols |
 //! | [`allocator`] | One process's state: joins pool, sites and ledger |
+//! | [`report`] | The report file, and what is printed where there is no Python |
 //! | [`pool`], [`sites`], [`ledger`] | Where a block goes, who asked for it, and what survives |
 //! | [`driver`] | The calls that the pool needs from a GPU |
-//! | [`types`], [`settings`], [`linker`], [`message`] | Shared by all |
+//! | [`types`], [`settings`], [`linker`], [`fork`], [`message`] | Shared by all |
 
 pub mod abi;
 pub mod allocator;
 pub mod driver;
+pub mod fork;
 pub mod ledger;
 pub mod linker;
 pub mod message;
 pub mod pool;
+pub mod report;
 pub mod settings;
 pub mod sites;
 pub mod torch;

@@ -83,6 +83,10 @@ impl SiteId {
     pub const UNKNOWN: Self = Self(0);
 }
 
+/// The sites that share their innermost line of the user's code. Ids are small and dense.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+pub struct LineId(pub u32);
+
 /// An epoch's number, from 0.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 pub struct Epoch(pub u32);

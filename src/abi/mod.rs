@@ -2,6 +2,8 @@
 //!
 //! Those named `caulk_private_*` serve the Python package of the same release, and may change.
 
+pub mod epochs;
 pub mod guard;
 pub mod memory;
 pub mod pytorch;
+pub mod sites;

@@ -3,6 +3,9 @@
 pub mod accounts;
 pub mod devices;
 pub mod direct;
+pub mod epochs;
 mod errors;
+pub mod out_of_memory;
 pub mod statistics;
+pub mod steps;
 pub mod usage;

@@ -1,33 +1,15 @@
-//! Live blocks by site and epoch, and the trend of each site.
+//! Live blocks by site and epoch, and the trend of each line.
+//!
+//! A [`Ledger`] counts on the allocation path. Closing it gives [`Figures`] by site, which the caller
+//! sums by line and shows to [`Trends`]. A block is *young* in the epoch of its birth, and *survives*
+//! after that. All earlier epochs are folded into that one count, so memory does not grow with epochs.
 #![forbid(unsafe_code)]
 
-use serde::Serialize;
+mod counters;
+mod figures;
+mod streak;
+mod trends;
 
-use crate::types::{Epoch, SiteId};
-
-/// Where and when a block was made. Whoever keeps the block keeps this, and returns it at the free.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
-pub struct Birth {
-    pub site: SiteId,
-    pub epoch: Epoch,
-}
-
-/// The books of one memory.
-#[derive(Debug, Default)]
-pub struct Ledger {
-    epoch: Epoch,
-    live: u64,
-}
-
-impl Ledger {
-    #[inline]
-    pub fn allocated(&mut self, site: SiteId, bytes: u64) -> Birth {
-        self.live += bytes;
-        Birth { site, epoch: self.epoch }
-    }
-
-    #[inline]
-    pub fn freed(&mut self, _birth: Birth, bytes: u64) {
-        self.live -= bytes;
-    }
-}
+pub use counters::{Birth, Ledger, Statement};
+pub use figures::{Figures, LineFigures};
+pub use trends::{Moment, Trend, Trends, Verdict};

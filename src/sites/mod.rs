@@ -1,9 +1,68 @@
 //! Stack capture and interning.
+//!
+//! A *site* is one distinct stack. A *line* is all the sites that share their innermost frame of the
+//! user's own code and their [`Origin`]. An allocation hashes its thread's frames and finds the site
+//! in a lock-free cache. Names and line numbers are worked out once, at a miss.
 
-use crate::types::SiteId;
+pub mod backward;
+mod cache;
+mod native;
+pub mod python;
+mod registry;
+mod roles;
+mod stack;
+
+use std::sync::atomic::{AtomicU8, Ordering};
+
+pub use registry::{Line, MAX_SITES, Site};
+pub use roles::is_user_file;
+pub use stack::{Frame, MAX_DEPTH, Origin};
+
+use crate::settings::settings;
+use crate::types::{LineId, SiteId};
+
+/// Where stacks come from.
+static SOURCE: AtomicU8 = AtomicU8::new(UNDECIDED);
+const NOWHERE: u8 = 0;
+const PYTHON: u8 = 1;
+const NATIVE: u8 = 2;
+const UNDECIDED: u8 = 3;
 
 /// The site of an allocation that this thread is making now.
 #[inline]
 pub fn current() -> SiteId {
-    SiteId::UNKNOWN
+    match SOURCE.load(Ordering::Acquire) {
+        NOWHERE => SiteId::UNKNOWN,
+        PYTHON => backward::charge(python::current()),
+        NATIVE => native::current(),
+        _ => decide(),
+    }
+}
+
+/// Reached when nothing has called [`python::start`]: in a C program, or under `CUDAPluggableAllocator`.
+#[cold]
+fn decide() -> SiteId {
+    let wanted = settings().sites;
+    let source = if wanted && !python::is_running() { NATIVE } else { NOWHERE };
+    let is_first = SOURCE.compare_exchange(UNDECIDED, source, Ordering::AcqRel, Ordering::Acquire).is_ok();
+    if is_first && wanted && source == NOWHERE {
+        python::start_soon();
+    }
+    current()
+}
+
+/// A site's frames and line. An id that was never handed out gives the site with no frames.
+pub fn describe(site: SiteId) -> Site {
+    native::name_new_sites();
+    registry::lock().site(site)
+}
+
+pub fn describe_line(line: LineId) -> Line {
+    registry::lock().line(line)
+}
+
+/// The line of every site so far, indexed by site.
+pub fn lines_by_site() -> Vec<LineId> {
+    native::name_new_sites();
+    registry::lock().lines_by_site()
 }

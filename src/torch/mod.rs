@@ -1,6 +1,9 @@
 //! All that knows PyTorch's private symbols.
 
+pub mod autograd;
 pub mod c10;
+pub mod hooks;
+pub mod host;
 pub mod pluggable;
 pub mod profiler;
 pub mod watch;

@@ -182,6 +182,11 @@ def site(site_id: int) -> Site:
     return sites([site_id])[0]
 
 
+def current_site() -> Site:
+    """The site that an allocation made by the caller would get."""
+    return site(function("caulk_private_current_site", ctypes.c_uint32)())
+
+
 def node_lines(sequence_numbers: Iterable[int]) -> list[Line | None]:
     """The line that made each autograd node, given its `_sequence_nr()`.
 

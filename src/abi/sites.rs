@@ -1,0 +1,70 @@
+//! Starting attribution, and asking about sites.
+
+use std::collections::BTreeMap;
+use std::ffi::c_char;
+
+use super::epochs::answer;
+use super::guard::{guarded, json};
+use crate::report;
+use crate::sites::{self, backward};
+use crate::torch::hooks::Unhooked;
+use crate::torch::{autograd, host};
+use crate::types::SiteId;
+
+/// Maps each part's name to why it is off, or to null.
+///
+/// # Safety
+/// Python code calls this, through ctypes.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn caulk_private_start_attribution() -> *mut c_char {
+    json(|| {
+        // Fixes the report folder before the job can change directory.
+        report::identity();
+        // SAFETY: as the caller promises.
+        let stacks = unsafe { sites::python::start() };
+        let backward = if stacks.is_ok() { autograd::install() } else { Err(Unhooked::SwitchedOff) };
+        let hooks = [
+            ("backward", backward),
+            ("host", host::watch_tensors()),
+            ("shared", host::watch_shared_memory()),
+            ("pinned", host::watch_pinned_memory()),
+            ("numpy", host::watch_numpy()),
+        ];
+        let mut reasons =
+            BTreeMap::from(hooks.map(|(part, result)| (part, result.err().map(|why| why.to_string()))));
+        reasons.insert("sites", stacks.err().map(|why| why.to_string()));
+        reasons
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn caulk_private_current_site() -> u32 {
+    guarded(SiteId::UNKNOWN, sites::current).0
+}
+
+/// # Safety
+/// `ids` is a C string.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn caulk_private_sites(ids: *const c_char) -> *mut c_char {
+    let describe = |ids: Vec<u32>| ids.into_iter().map(SiteId).map(sites::describe).collect::<Vec<_>>();
+    // SAFETY: as the caller promises.
+    unsafe { answer(ids, describe) }
+}
+
+/// # Safety
+/// `numbers` is a C string.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn caulk_private_node_lines(numbers: *const c_char) -> *mut c_char {
+    let line =
+        |number| Some(sites::describe(backward::site_of(autograd::node_of_this_thread(number)?)?).line);
+    // SAFETY: as the caller promises.
+    unsafe { answer(numbers, |numbers: Vec<u64>| numbers.into_iter().map(line).collect::<Vec<_>>()) }
+}
+
+/// # Safety
+/// `file` is a C string.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn caulk_private_is_user_file(file: *const c_char) -> *mut c_char {
+    // SAFETY: as the caller promises.
+    unsafe { answer(file, |file: String| sites::is_user_file(&file)) }
+}

@@ -1,0 +1,138 @@
+//! Closes epochs: takes each account's statement, sums it by line and updates the trends.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::mem::take;
+
+use hashbrown::HashSet;
+use serde_json::json;
+
+use super::accounts::{self, LiveBlock};
+pub use super::out_of_memory::out_of_memory;
+use crate::fork::ForkLock;
+use crate::ledger::{Ledger, LineFigures, Moment, Statement, Trends};
+use crate::message::say;
+use crate::report::{self, EpochReport, Finding, Usage};
+use crate::sites;
+use crate::types::{Epoch, LineId, Memory};
+
+#[derive(Default)]
+struct History {
+    /// The sum of the closed epochs' lengths.
+    clock: f64,
+    trends: BTreeMap<Memory, Trends>,
+}
+
+static HISTORY: ForkLock<History> = ForkLock::new();
+
+/// One memory's statement, by line.
+struct Summary {
+    memory: Memory,
+    peak: u64,
+    reserved: u64,
+    lines: Vec<(LineId, LineFigures)>,
+}
+
+/// Ends the open epoch, in which `length` work was done. `is_final` marks the one that exit ends.
+pub fn close(length: f64, is_final: bool) -> EpochReport {
+    let length = if length.is_finite() && length > 0.0 { length } else { 1.0 };
+    let (epoch, summaries) = summarise(Ledger::close);
+    {
+        let history = &mut *HISTORY.lock();
+        history.clock += length;
+        let now = Moment { epoch, length, clock: history.clock };
+        let observe = if is_final { Trends::observe_final } else { Trends::observe };
+        for summary in &summaries {
+            observe(history.trends.entry(summary.memory).or_default(), now, &summary.lines);
+        }
+    }
+    EpochReport { index: epoch, length, r#final: is_final, usage: usage(&summaries) }
+}
+
+/// The open epoch so far, with the trends of the last close.
+pub fn open() -> EpochReport {
+    let (epoch, summaries) = summarise(|ledger| ledger.statement());
+    EpochReport { index: epoch, length: 0.0, r#final: false, usage: usage(&summaries) }
+}
+
+pub fn restart_trends() {
+    *HISTORY.lock() = History::default();
+}
+
+/// Closes an epoch, prints it and records it: all that a program with no Python gets.
+pub fn close_and_report() {
+    static STANDING: ForkLock<Vec<Finding>> = ForkLock::new();
+    let report = close(1.0, false);
+    let findings = report.findings();
+    let figures = |usage: &Usage| json!({"live": usage.live, "peak": usage.peak, "reserved": usage.reserved});
+    let usage: BTreeMap<_, _> = report.usage.iter().map(|(memory, usage)| (memory, figures(usage))).collect();
+    let earlier = take(&mut *STANDING.lock());
+    say(report::text::epoch(&report, &findings, &earlier));
+    report::file::append(&json!({
+        "kind": "epoch", "epoch": report.index, "epoch_source": "explicit", "usage": usage, "findings": findings,
+    }));
+    *STANDING.lock() = findings;
+}
+
+pub fn live_bytes() -> BTreeMap<Memory, u64> {
+    let live = |memory| {
+        let ledger = &accounts::lock(memory).ledger;
+        ledger.is_used().then(|| (memory, ledger.live()))
+    };
+    Memory::all().filter_map(live).collect()
+}
+
+/// The live blocks of some lines, or of all, each with its line. Past `limit`, the largest.
+pub fn live_blocks(
+    memory: Memory,
+    wanted: Option<&HashSet<LineId>>,
+    limit: usize,
+) -> Vec<(LiveBlock, LineId)> {
+    let lines = sites::lines_by_site();
+    // A site that is newer than the list is taken for the one with no line.
+    let with_line =
+        |block: LiveBlock| (block, lines.get(block.birth.site.0 as usize).copied().unwrap_or_default());
+    let is_wanted = |(_, line): &(LiveBlock, LineId)| wanted.is_none_or(|wanted| wanted.contains(line));
+    let mut blocks: Vec<_> = accounts::lock(memory).live_blocks().map(with_line).filter(is_wanted).collect();
+    if blocks.len() > limit {
+        // Among equals, scrambled addresses keep a fair sample of every line and age.
+        let scrambled = |block: &LiveBlock| block.address.0.wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        blocks.select_nth_unstable_by_key(limit, |(block, _)| (Reverse(block.bytes), scrambled(block)));
+        blocks.truncate(limit);
+    }
+    blocks
+}
+
+/// Reads every ledger, used or not, so that closing keeps their epochs in step.
+fn summarise(read: impl Fn(&mut Ledger) -> Statement) -> (Epoch, Vec<Summary>) {
+    let mut epoch = Epoch::default();
+    let mut statements = Vec::new();
+    for memory in Memory::all() {
+        let account = &mut *accounts::lock(memory);
+        let statement = read(&mut account.ledger);
+        epoch = statement.epoch;
+        if account.ledger.is_used() {
+            statements.push((memory, account.reserved(), statement));
+        }
+    }
+    // Taken after the statements, so that it has every site in them.
+    let line_of = sites::lines_by_site();
+    let summary = |(memory, reserved, statement): (Memory, u64, Statement)| Summary {
+        memory,
+        peak: statement.peak,
+        reserved,
+        lines: statement.by_line(&line_of),
+    };
+    (epoch, statements.into_iter().map(summary).collect())
+}
+
+fn usage(summaries: &[Summary]) -> BTreeMap<Memory, Usage> {
+    let usage = |summary: &Summary| {
+        let trends = HISTORY.lock().trends.get(&summary.memory).map(|trends| trends.standing().to_vec());
+        (
+            summary.memory,
+            Usage::new(summary.peak, summary.reserved, &summary.lines, &trends.unwrap_or_default()),
+        )
+    };
+    summaries.iter().map(usage).collect()
+}

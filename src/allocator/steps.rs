@@ -1,0 +1,74 @@
+//! Each device's live bytes at the start of every backward pass, which is the same point of every step.
+//!
+//! A job can run out of memory before its first epoch ends. These samples then tell a leak from a step
+//! that is simply too large.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use super::accounts;
+use crate::fork::ForkLock;
+use crate::types::{Device, Memory};
+
+/// Steps after which gradients and optimizer state exist.
+const WARM_STEPS: u64 = 2;
+/// Fewer rises than this in a row could be ragged batches.
+const CONVINCING_STEPS: u64 = 6;
+/// Passes between looks for devices that have come into use.
+const SEARCH_PERIOD: u64 = 256;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Steps {
+    count: u64,
+    when_warm: u64,
+    latest: u64,
+    rises: u64,
+}
+
+impl Steps {
+    pub fn count(&self) -> u64 {
+        self.count
+    }
+
+    /// The bytes gained since warm-up and the steps that it took, if nearly every step added some.
+    pub fn steady_gain(&self) -> Option<(u64, u64)> {
+        let steps = self.count.saturating_sub(WARM_STEPS);
+        let is_steady = steps >= CONVINCING_STEPS && self.rises * 10 >= steps * 9;
+        is_steady.then_some((self.latest.saturating_sub(self.when_warm), steps))
+    }
+
+    fn sample(&mut self, live: u64) {
+        self.count += 1;
+        if self.count <= WARM_STEPS {
+            self.when_warm = live;
+        } else {
+            self.rises += u64::from(live > self.latest);
+        }
+        self.latest = live;
+    }
+}
+
+/// Indexed by device.
+static STEPS: ForkLock<Vec<Steps>> = ForkLock::new();
+
+/// Called as a backward pass starts.
+pub fn began() {
+    static PASSES: AtomicU64 = AtomicU64::new(0);
+    static IN_USE: AtomicU64 = AtomicU64::new(0);
+    let searches = PASSES.fetch_add(1, Ordering::Relaxed).is_multiple_of(SEARCH_PERIOD);
+    let devices = if searches { u64::MAX } else { IN_USE.load(Ordering::Relaxed) };
+    let bit = |device: Device| 1 << device.index();
+    let last = (u64::BITS - devices.leading_zeros()) as usize;
+    for device in Device::all().take(last).filter(|&device| devices & bit(device) != 0) {
+        let live = accounts::lock(Memory::Cuda(device)).ledger.live();
+        if live > 0 {
+            IN_USE.fetch_or(bit(device), Ordering::Relaxed);
+            let mut steps = STEPS.lock();
+            steps.resize_with(Device::LIMIT, Steps::default);
+            steps[device.index()].sample(live);
+        }
+    }
+}
+
+pub fn of(device: Device) -> Steps {
+    STEPS.lock().get(device.index()).copied().unwrap_or_default()
+}

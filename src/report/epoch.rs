@@ -1,0 +1,219 @@
+//! An epoch as a plain value. The Python package reads these fields by name.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::Serialize;
+
+use crate::ledger::{Figures, LineFigures, Trend, Verdict};
+use crate::sites::{self, Frame, Line, Origin};
+use crate::types::{Epoch, LineId, Memory, SiteId};
+
+/// Lines listed for each of the three orders. The rest are in the totals.
+const LEADING_LINES: usize = 12;
+/// A leak on more lines than this is listed by its fastest.
+const LEADING_TRENDS: usize = 500;
+
+#[derive(Debug, Serialize)]
+pub struct EpochReport {
+    pub index: Epoch,
+    pub length: f64,
+    pub r#final: bool,
+    pub usage: BTreeMap<Memory, Usage>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Usage {
+    pub live: u64,
+    pub blocks: u64,
+    pub change: i64,
+    pub peak: u64,
+    pub reserved: u64,
+    /// Those that lead by live bytes, by change or at the peak. Most live bytes first.
+    pub lines: Vec<LineUsage>,
+    pub trends: Vec<TrendRow>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct LineUsage {
+    pub line: Line,
+    pub site: SiteId,
+    pub live: u64,
+    pub blocks: u64,
+    pub change: i64,
+    pub survived: u64,
+    pub survived_blocks: u64,
+    pub born: u64,
+    pub born_blocks: u64,
+    pub at_peak: u64,
+    pub at_peak_blocks: u64,
+}
+
+#[derive(Debug, Serialize)]
+pub struct TrendRow {
+    pub verdict: &'static str,
+    pub line: Line,
+    pub site: SiteId,
+    pub live: u64,
+    pub blocks: u64,
+    pub grown: u64,
+    pub bytes_per_epoch: u64,
+    pub blocks_per_epoch: f64,
+    pub since: Epoch,
+    pub epochs: u32,
+    pub minor: bool,
+}
+
+/// The trends of one memory that share a verdict, in the form of a record's finding.
+#[derive(Debug, Serialize)]
+pub struct Finding {
+    pub id: String,
+    pub verdict: &'static str,
+    pub memory: Memory,
+    pub bytes: u64,
+    pub bytes_per_epoch: u64,
+    pub epochs: u32,
+    pub sites: Vec<FindingSite>,
+    /// Only the Python package can search for these two.
+    holder: (),
+    fix: (),
+    search: &'static str,
+}
+
+#[derive(Debug, Serialize)]
+pub struct FindingSite {
+    #[serde(skip)]
+    pub id: LineId,
+    #[serde(flatten)]
+    pub frame: Arc<Frame>,
+    pub bytes: u64,
+    pub blocks: u64,
+    pub bytes_per_epoch: u64,
+    pub blocks_per_epoch: f64,
+    pub stack: Arc<[Arc<Frame>]>,
+}
+
+impl Usage {
+    pub fn new(peak: u64, reserved: u64, lines: &[(LineId, LineFigures)], trends: &[Trend]) -> Self {
+        let totals = || lines.iter().map(|(_, figures)| &figures.total);
+        Self {
+            live: totals().map(|figures| figures.live.bytes).sum(),
+            blocks: totals().map(|figures| figures.live.count).sum(),
+            change: totals().map(Figures::change).sum(),
+            peak,
+            reserved,
+            lines: leading(lines).into_iter().map(|index| LineUsage::new(&lines[index])).collect(),
+            trends: trends.iter().take(LEADING_TRENDS).map(TrendRow::new).collect(),
+        }
+    }
+}
+
+/// The indices of the lines worth listing, most live bytes first.
+fn leading(lines: &[(LineId, LineFigures)]) -> Vec<usize> {
+    let orders: [fn(&Figures) -> u64; 3] = [
+        |figures| figures.live.bytes,
+        |figures| figures.change().unsigned_abs(),
+        |figures| figures.at_peak.bytes,
+    ];
+    let mut chosen = Vec::new();
+    for weight in orders {
+        let weights = lines.iter().map(|(_, figures)| Reverse(weight(&figures.total)));
+        let mut ranked: Vec<_> = weights.zip(0_usize..).filter(|&(Reverse(weight), _)| weight > 0).collect();
+        if ranked.len() > LEADING_LINES {
+            ranked.select_nth_unstable(LEADING_LINES);
+        }
+        chosen.extend(ranked.into_iter().take(LEADING_LINES).map(|(_, index)| index));
+    }
+    chosen.sort_unstable_by_key(|&index| (Reverse(lines[index].1.total.live.bytes), index));
+    chosen.dedup();
+    chosen
+}
+
+impl LineUsage {
+    fn new(&(line, LineFigures { total, main_site, .. }): &(LineId, LineFigures)) -> Self {
+        Self {
+            line: sites::describe_line(line),
+            site: main_site,
+            live: total.live.bytes,
+            blocks: total.live.count,
+            change: total.change(),
+            survived: total.survived().bytes,
+            survived_blocks: total.survived().count,
+            born: total.born.bytes,
+            born_blocks: total.born.count,
+            at_peak: total.at_peak.bytes,
+            at_peak_blocks: total.at_peak.count,
+        }
+    }
+}
+
+impl TrendRow {
+    fn new(trend: &Trend) -> Self {
+        let line = sites::describe_line(trend.line);
+        let verdict = match trend.verdict {
+            // An optimizer makes its state as parameters thaw, and the parameters bound it.
+            _ if line.origin == Origin::Optimizer => "filling",
+            Verdict::Leak => "leak",
+            Verdict::Growing => "growing",
+        };
+        Self {
+            verdict,
+            line,
+            site: trend.site,
+            live: trend.live.bytes,
+            blocks: trend.live.count,
+            grown: trend.grown,
+            bytes_per_epoch: trend.bytes_per_epoch,
+            blocks_per_epoch: trend.blocks_per_epoch,
+            since: trend.since,
+            epochs: trend.epochs,
+            minor: trend.is_minor(),
+        }
+    }
+}
+
+impl EpochReport {
+    /// What can be said with no search for holders.
+    pub fn findings(&self) -> Vec<Finding> {
+        let mut findings = Vec::new();
+        for (&memory, usage) in &self.usage {
+            // Minor trends count only when it is they that add up to something.
+            let all_minor = usage.trends.iter().all(|trend| trend.minor);
+            for verdict in ["leak", "growing", "filling"] {
+                let belongs = |trend: &&TrendRow| trend.verdict == verdict && trend.minor == all_minor;
+                let trends: Vec<_> = usage.trends.iter().filter(belongs).collect();
+                findings.extend(Finding::new(memory, verdict, &trends));
+            }
+        }
+        findings
+    }
+}
+
+impl Finding {
+    fn new(memory: Memory, verdict: &'static str, trends: &[&TrendRow]) -> Option<Self> {
+        let site = |trend: &&TrendRow| {
+            Some(FindingSite {
+                id: trend.line.id,
+                frame: trend.line.frame.clone()?,
+                bytes: trend.live,
+                blocks: trend.blocks,
+                bytes_per_epoch: trend.bytes_per_epoch,
+                blocks_per_epoch: trend.blocks_per_epoch,
+                stack: sites::describe(trend.site).frames,
+            })
+        };
+        Some(Self {
+            epochs: trends.iter().map(|trend| trend.epochs).max()?,
+            id: format!("{verdict}-{memory}"),
+            verdict,
+            memory,
+            bytes: trends.iter().map(|trend| trend.live).sum(),
+            bytes_per_epoch: trends.iter().map(|trend| trend.bytes_per_epoch).sum(),
+            sites: trends.iter().filter_map(site).collect(),
+            holder: (),
+            fix: (),
+            search: "complete",
+        })
+    }
+}

@@ -1,0 +1,126 @@
+//! Tells `sites::backward` when autograd makes a node, runs one, or starts a pass.
+
+use std::ffi::{CStr, c_void};
+use std::mem::transmute;
+use std::ptr::NonNull;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use super::hooks::{Unhooked, harmlessly, redirect};
+use crate::allocator::steps;
+use crate::linker;
+use crate::settings::settings;
+use crate::sites::backward::{self, Node};
+
+const LIBRARY: &CStr = c"libtorch_cpu.so";
+const NEXT_NUMBER: &CStr = c"_ZN2at15sequence_number17get_and_incrementEv";
+const THREAD_ID: &CStr = c"_ZN2at14RecordFunction15currentThreadIdEv";
+const CURRENT_NODE: &CStr = c"_ZN5torch8autograd16get_current_nodeEv";
+/// The engine calls this at the start of every pass, on the caller's thread.
+const START_THREADS: &CStr = c"_ZN5torch8autograd6Engine30initialize_device_threads_poolEv";
+/// One method under two names, which tell what kind of pointer holds a node.
+const TAKES_SHARED_POINTER: &CStr =
+    c"_ZN5torch8autograd6Engine23execute_with_graph_taskERKSt10shared_ptrINS0_\
+    9GraphTaskEES2_INS0_4NodeEEONS0_11InputBufferE";
+const TAKES_INTRUSIVE_POINTER: &CStr =
+    c"_ZN5torch8autograd6Engine23execute_with_graph_taskERKSt10shared_ptrINS0_\
+    9GraphTaskEEN3c1013intrusive_ptrINS0_4NodeENS7_6detail34intrusive_target_default_null_typeIS9_EEEEONS0_\
+    11InputBufferE";
+
+/// Byte offsets in a node: its number follows its base class, and its thread is three words on.
+const NUMBER_IN_SHARED_NODE: usize = 24;
+const NUMBER_IN_INTRUSIVE_NODE: usize = 16;
+const THREAD_AFTER_NUMBER: usize = 24;
+/// The strong count's offset, in a `shared_ptr`'s control block and in an `intrusive_ptr`'s target alike.
+const STRONG_COUNT: usize = 8;
+
+struct Autograd {
+    next_number: extern "C" fn() -> u64,
+    thread_id: extern "C" fn() -> u64,
+    /// Returns a smart pointer, and so writes through a hidden first argument.
+    current_node: unsafe extern "C" fn(*mut [*mut u8; 2]),
+    start_threads: unsafe extern "C-unwind" fn(*mut c_void),
+    /// From torch 2.13.
+    is_intrusive: bool,
+}
+
+static AUTOGRAD: OnceLock<Autograd> = OnceLock::new();
+
+/// Starts charging backward allocations to forward lines. Calling it again is harmless.
+pub fn install() -> Result<(), Unhooked> {
+    if !settings().sites {
+        return Err(Unhooked::SwitchedOff);
+    }
+    let find = |symbol| linker::find(LIBRARY, symbol).ok_or(Unhooked::Missing(symbol));
+    let is_intrusive = find(TAKES_INTRUSIVE_POINTER).is_ok();
+    if !is_intrusive {
+        find(TAKES_SHARED_POINTER)?;
+    }
+    type Pointer = NonNull<c_void>;
+    // SAFETY: each mangled name spells the signature that it is given.
+    let autograd = unsafe {
+        Autograd {
+            next_number: transmute::<Pointer, extern "C" fn() -> u64>(find(NEXT_NUMBER)?),
+            thread_id: transmute::<Pointer, extern "C" fn() -> u64>(find(THREAD_ID)?),
+            current_node: transmute::<Pointer, unsafe extern "C" fn(*mut [*mut u8; 2])>(find(CURRENT_NODE)?),
+            start_threads: transmute::<Pointer, unsafe extern "C-unwind" fn(*mut c_void)>(find(
+                START_THREADS,
+            )?),
+            is_intrusive,
+        }
+    };
+    if AUTOGRAD.set(autograd).is_err() {
+        return Ok(());
+    }
+    backward::start(running_node);
+    // SAFETY: each replacement has the signature of the function that it stands in for.
+    unsafe {
+        redirect("libtorch_", START_THREADS, start_threads as *const ())?;
+        redirect("libtorch_", NEXT_NUMBER, next_number as *const ())
+    }
+}
+
+/// The node of the calling thread that has this sequence number.
+pub fn node_of_this_thread(number: u64) -> Option<Node> {
+    AUTOGRAD.get().map(|autograd| Node { thread: (autograd.thread_id)(), number })
+}
+
+fn autograd() -> &'static Autograd {
+    AUTOGRAD.get().expect("set before any hook is")
+}
+
+extern "C" fn next_number() -> u64 {
+    let autograd = autograd();
+    let number = (autograd.next_number)();
+    harmlessly(|| backward::node_made(Node { thread: (autograd.thread_id)(), number }));
+    number
+}
+
+unsafe extern "C-unwind" fn start_threads(engine: *mut c_void) {
+    harmlessly(|| {
+        if backward::pass_began() {
+            steps::began();
+        }
+    });
+    // SAFETY: torch's call is passed on unchanged.
+    unsafe { (autograd().start_threads)(engine) }
+}
+
+fn running_node() -> Option<Node> {
+    let autograd = autograd();
+    let mut pointer = [std::ptr::null_mut(); 2];
+    // SAFETY: either kind of smart pointer fits in two words.
+    unsafe { (autograd.current_node)(&raw mut pointer) };
+    let node = NonNull::new(pointer[0])?;
+    let (counted, number) = match autograd.is_intrusive {
+        true => (pointer[0], NUMBER_IN_INTRUSIVE_NODE),
+        false => (pointer[1], NUMBER_IN_SHARED_NODE),
+    };
+    // SAFETY: this thread's own reference keeps the node alive, so the copy that was returned is not the
+    // last, and dropping it is a plain decrement. The two words that are read lie inside any node.
+    unsafe {
+        AtomicU32::from_ptr(counted.add(STRONG_COUNT).cast()).fetch_sub(1, Ordering::AcqRel);
+        let word = |offset| node.add(offset).cast::<u64>().read();
+        Some(Node { thread: word(number + THREAD_AFTER_NUMBER), number: word(number) })
+    }
+}

@@ -1,0 +1,203 @@
+//! Sees host memory: CPU tensors, shared memory, pinned memory and NumPy buffers.
+//!
+//! Each hook passes the call on and tells an account. Frees are hooked before allocations, and are told
+//! before they happen, so that no block stays in the books once its address can be handed out again.
+
+use std::ffi::{CStr, c_int, c_uint, c_void};
+use std::mem::transmute;
+use std::sync::OnceLock;
+
+use hashbrown::HashMap;
+
+use super::hooks::{Unhooked, harmlessly, redirect};
+use crate::allocator::accounts;
+use crate::fork::ForkLock;
+use crate::linker;
+use crate::types::{Address, Memory};
+
+/// The function that a hook stands in for.
+struct Original<F>(OnceLock<F>);
+
+impl<F: Copy> Original<F> {
+    const fn new() -> Self {
+        Self(OnceLock::new())
+    }
+
+    /// # Safety
+    /// `F` is the type of the function at `address`.
+    unsafe fn set(&self, address: *mut c_void) {
+        // SAFETY: as the caller promises.
+        let _ = self.0.set(unsafe { std::mem::transmute_copy(&address) });
+    }
+
+    #[inline]
+    fn get(&self) -> F {
+        *self.0.get().expect("set before its hook is")
+    }
+}
+
+#[inline]
+fn allocated(memory: Memory, address: *mut c_void, bytes: usize) {
+    if !address.is_null() {
+        harmlessly(|| accounts::allocated(memory, Address(address as u64), bytes as u64));
+    }
+}
+
+#[inline]
+fn freed(memory: Memory, address: *mut c_void) {
+    if !address.is_null() {
+        harmlessly(|| _ = accounts::freed(memory, Address(address as u64)));
+    }
+}
+
+/// Counts CPU tensors. Like the others here, it may be called again.
+pub fn watch_tensors() -> Result<(), Unhooked> {
+    const ALLOCATE: &CStr = c"_ZN3c109alloc_cpuEm";
+    const FREE: &CStr = c"_ZN3c108free_cpuEPv";
+    static ALLOCATE_CPU: Original<unsafe extern "C-unwind" fn(usize) -> *mut c_void> = Original::new();
+    static FREE_CPU: Original<unsafe extern "C" fn(*mut c_void)> = Original::new();
+
+    unsafe extern "C-unwind" fn allocate(bytes: usize) -> *mut c_void {
+        // SAFETY: torch's call is passed on unchanged.
+        let address = unsafe { ALLOCATE_CPU.get()(bytes) };
+        allocated(Memory::Host, address, bytes);
+        address
+    }
+
+    unsafe extern "C" fn free(address: *mut c_void) {
+        freed(Memory::Host, address);
+        // SAFETY: torch's call is passed on unchanged.
+        unsafe { FREE_CPU.get()(address) }
+    }
+
+    let find = |symbol| linker::find(c"libc10.so", symbol).ok_or(Unhooked::Missing(symbol));
+    // SAFETY: the originals and the hooks have the signatures that the mangled names spell.
+    unsafe {
+        ALLOCATE_CPU.set(find(ALLOCATE)?.as_ptr());
+        FREE_CPU.set(find(FREE)?.as_ptr());
+        redirect("libc10.so", FREE, free as *const ())?;
+        redirect("libc10.so", ALLOCATE, allocate as *const ())
+    }
+}
+
+/// Counts batches from DataLoader workers and `share_memory_()`, which bypass the CPU allocator.
+pub fn watch_shared_memory() -> Result<(), Unhooked> {
+    unsafe extern "C" fn map(
+        at: *mut c_void,
+        bytes: usize,
+        rights: c_int,
+        flags: c_int,
+        file: c_int,
+        offset: i64,
+    ) -> *mut c_void {
+        // SAFETY: torch's call is passed on unchanged.
+        let address = unsafe { libc::mmap(at, bytes, rights, flags, file, offset) };
+        // A private mapping is a checkpoint read with `mmap=True`, whose pages the kernel can drop.
+        if address != libc::MAP_FAILED && file >= 0 && flags & libc::MAP_SHARED != 0 {
+            allocated(Memory::Shared, address, bytes);
+        }
+        address
+    }
+
+    unsafe extern "C" fn unmap(address: *mut c_void, bytes: usize) -> c_int {
+        freed(Memory::Shared, address);
+        // SAFETY: torch's call is passed on unchanged.
+        unsafe { libc::munmap(address, bytes) }
+    }
+
+    const LIBRARY: &str = "libtorch_cpu.so";
+    // SAFETY: the hooks have libc's signatures, and on a 64-bit system `mmap64` is `mmap`.
+    unsafe {
+        redirect(LIBRARY, c"munmap", unmap as *const ())?;
+        let [plain, wide] = [c"mmap", c"mmap64"].map(|name| redirect(LIBRARY, name, map as *const ()));
+        plain.or(wide)
+    }
+}
+
+/// Counts array buffers, which NumPy announces to tracemalloc whether or not that is tracing.
+pub fn watch_numpy() -> Result<(), Unhooked> {
+    const LIBRARY: &str = "_multiarray_umath";
+    const TRACK: &CStr = c"PyTraceMalloc_Track";
+    const UNTRACK: &CStr = c"PyTraceMalloc_Untrack";
+    static TRACK_BLOCK: Original<unsafe extern "C" fn(c_uint, *mut c_void, usize) -> c_int> = Original::new();
+    static UNTRACK_BLOCK: Original<unsafe extern "C" fn(c_uint, *mut c_void) -> c_int> = Original::new();
+
+    unsafe extern "C" fn track(domain: c_uint, address: *mut c_void, bytes: usize) -> c_int {
+        allocated(Memory::Python, address, bytes);
+        // SAFETY: NumPy's call is passed on unchanged.
+        unsafe { TRACK_BLOCK.get()(domain, address, bytes) }
+    }
+
+    unsafe extern "C" fn untrack(domain: c_uint, address: *mut c_void) -> c_int {
+        freed(Memory::Python, address);
+        // SAFETY: NumPy's call is passed on unchanged.
+        unsafe { UNTRACK_BLOCK.get()(domain, address) }
+    }
+
+    if linker::import_slots(LIBRARY, TRACK).is_empty() {
+        return Err(Unhooked::NotLoaded);
+    }
+    let find = |symbol| linker::find_global(symbol).ok_or(Unhooked::Missing(symbol));
+    // SAFETY: the originals and the hooks have the signatures that CPython declares.
+    unsafe {
+        TRACK_BLOCK.set(find(TRACK)?.as_ptr());
+        UNTRACK_BLOCK.set(find(UNTRACK)?.as_ptr());
+        redirect(LIBRARY, UNTRACK, untrack as *const ())?;
+        redirect(LIBRARY, TRACK, track as *const ())
+    }
+}
+
+/// `c10::DataPtr`. It is returned through a hidden first argument.
+#[repr(C)]
+struct DataPointer {
+    data: *mut c_void,
+    deleter: unsafe extern "C-unwind" fn(*mut c_void),
+    context: *mut c_void,
+    device: u16,
+}
+
+/// Counts pinned tensors, by wrapping `allocate` of CUDA's host allocator and each result's deleter.
+pub fn watch_pinned_memory() -> Result<(), Unhooked> {
+    type Allocate = unsafe extern "C-unwind" fn(*mut DataPointer, *mut c_void, usize) -> *mut DataPointer;
+    type Deleter = unsafe extern "C-unwind" fn(*mut c_void);
+    const HOST_ALLOCATOR: &CStr = c"_ZN2at16getHostAllocatorEN3c1010DeviceTypeE";
+    const CUDA: i8 = 1;
+    /// Two destructors come before it.
+    const ALLOCATE_SLOT: usize = 2;
+    static ALLOCATE: Original<Allocate> = Original::new();
+    /// A deleter is given only its block's context, which torch also needs as it is, to record events.
+    static BY_CONTEXT: ForkLock<HashMap<usize, (usize, Deleter)>> = ForkLock::new();
+
+    unsafe extern "C-unwind" fn allocate(
+        result: *mut DataPointer,
+        this: *mut c_void,
+        bytes: usize,
+    ) -> *mut DataPointer {
+        // SAFETY: torch's call is passed on unchanged, and fills `result` unless it throws.
+        let block = unsafe { &mut *ALLOCATE.get()(result, this, bytes) };
+        if !block.context.is_null() {
+            BY_CONTEXT.lock().insert(block.context as usize, (block.data as usize, block.deleter));
+            block.deleter = delete;
+            // The allocator rounds up to a power of two, and that much is pinned.
+            allocated(Memory::Pinned, block.data, bytes.next_power_of_two());
+        }
+        result
+    }
+
+    unsafe extern "C-unwind" fn delete(context: *mut c_void) {
+        let Some((data, deleter)) = BY_CONTEXT.lock().remove(&(context as usize)) else { return };
+        freed(Memory::Pinned, data as *mut c_void);
+        // SAFETY: this is the deleter that torch chose for this context.
+        unsafe { deleter(context) }
+    }
+
+    let getter = linker::find(c"libtorch_cpu.so", HOST_ALLOCATOR).ok_or(Unhooked::Missing(HOST_ALLOCATOR))?;
+    // SAFETY: the getter has the signature that its name spells, and returns null or an object that is
+    // never destroyed. `allocate` is the first method of every `c10::Allocator`.
+    unsafe {
+        let getter = transmute::<*mut c_void, unsafe extern "C" fn(i8) -> *const *mut usize>(getter.as_ptr());
+        let slot = getter(CUDA).as_ref().ok_or(Unhooked::NotLoaded)?.add(ALLOCATE_SLOT);
+        ALLOCATE.set(slot.read() as *mut c_void);
+        linker::overwrite(slot, allocate as *const () as usize).map_err(Unhooked::Sealed)
+    }
+}
