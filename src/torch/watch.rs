@@ -14,7 +14,7 @@ use super::c10::errors::{ERROR_CONSTRUCTOR, quietly};
 use super::c10::native::Native;
 use super::c10::{CppString, LIBC10, Object, PoolId, TorchDevice, Unsupported, pointer, symbol};
 use super::profiler::{self, Profiler};
-use crate::allocator::accounts;
+use crate::allocator::{accounts, epochs};
 use crate::types::{Address, Device, Memory};
 use crate::{linker, sites};
 
@@ -180,7 +180,7 @@ unsafe extern "C-unwind" fn on_error(error: *mut c_void, location: SourceLocatio
     type Constructor = unsafe extern "C-unwind" fn(*mut c_void, SourceLocation, &mut CppString);
     if let Some((device, bytes)) = REFUSED.take()
         && message.text().starts_with("CUDA out of memory.")
-        && let Some(explanation) = quietly(|| format!("{bytes} bytes on {}", Memory::Cuda(device)))
+        && let Some(explanation) = quietly(|| epochs::out_of_memory(device, bytes))
     {
         message.append(&format!("\n{explanation}"));
     }

@@ -200,6 +200,15 @@ API CUresult cuMemSetAccess(CUdeviceptr base, size_t size, const CUmemAccessDesc
   return CUDA_SUCCESS;
 }
 
+API CUresult cuMemGetAccess(unsigned long long* flags, const CUmemLocation* location, CUdeviceptr address) {
+  ENTER("cuMemGetAccess");
+  auto it = find_range(mappings, address);
+  if (it == mappings.end() || !valid_device(location->id)) return CUDA_ERROR_INVALID_VALUE;
+  bool granted = it->second.readers & (1u << location->id);
+  *flags = granted ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE : CU_MEM_ACCESS_FLAGS_PROT_NONE;
+  return CUDA_SUCCESS;
+}
+
 API CUresult cuMemRetainAllocationHandle(CUmemGenericAllocationHandle* handle, void* address) {
   ENTER("cuMemRetainAllocationHandle");
   auto it = find_range(mappings, uintptr_t(address));

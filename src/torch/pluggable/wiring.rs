@@ -14,6 +14,7 @@ use std::sync::{Mutex, Once};
 use once_cell::sync::OnceCell;
 
 use super::{check, configuration, import_hook, lock, table, torch};
+use crate::torch::autograd;
 use crate::torch::c10::slots::{ClassTable, HEADER_WORDS};
 use crate::torch::c10::{LIBC10_CUDA, LIBTORCH_CUDA, Object, Unsupported, errors, pointer, symbol};
 use crate::types::Stream;
@@ -79,6 +80,8 @@ fn start(devices: c_int) {
     if !STARTED.swap(true, AcqRel) {
         torch.profiler.start_pooling();
         errors::contained(|| configuration::apply(devices));
+        // The Python package does this too, and says why if it fails.
+        errors::quietly(autograd::install);
     }
 }
 
