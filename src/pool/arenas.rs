@@ -1,9 +1,8 @@
-//! Keeps each stream's addresses apart, and within a stream those of small, medium and large blocks.
+//! Keeps each stream's addresses apart, and within a stream those of small and large blocks.
 
 use hashbrown::HashMap;
 
 use super::holes::Holes;
-use super::knob;
 use super::slab::{Id, Slab};
 use crate::types::{MIB, Stream};
 
@@ -13,17 +12,15 @@ pub const SMALL_BLOCK: u64 = MIB;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Class {
     Small,
-    /// Among large blocks, each survivor of this size could pin a page of its own.
-    Medium,
     Large,
 }
 
 impl Class {
-    pub const ALL: [Self; 3] = [Self::Small, Self::Medium, Self::Large];
+    const ALL: [Self; 2] = [Self::Small, Self::Large];
 
     #[inline]
     pub fn of(size: u64) -> Self {
-        Self::ALL[usize::from(size > SMALL_BLOCK) + usize::from(size > knob!("MEDIUM", 8) * MIB)]
+        if size <= SMALL_BLOCK { Self::Small } else { Self::Large }
     }
 }
 
@@ -41,21 +38,21 @@ pub struct Arena {
 #[derive(Default)]
 pub struct Arenas {
     pub all: Slab<Arena>,
-    by_stream: HashMap<Stream, [ArenaId; 3]>,
-    latest: Option<(Stream, [ArenaId; 3])>,
+    by_stream: HashMap<Stream, [ArenaId; 2]>,
+    latest: Option<(Stream, [ArenaId; 2])>,
 }
 
 impl Arenas {
     /// A stream's arenas, indexed by class.
     #[inline]
-    pub fn of(&mut self, stream: Stream) -> [ArenaId; 3] {
+    pub fn of(&mut self, stream: Stream) -> [ArenaId; 2] {
         match self.latest {
             Some((latest, arenas)) if latest == stream => arenas,
             _ => self.switch_to(stream),
         }
     }
 
-    fn switch_to(&mut self, stream: Stream) -> [ArenaId; 3] {
+    fn switch_to(&mut self, stream: Stream) -> [ArenaId; 2] {
         let new = |class| self.all.insert(Arena { stream, class, holes: Holes::default(), pending: 0 });
         let arenas = *self.by_stream.entry(stream).or_insert_with(|| Class::ALL.map(new));
         self.latest = Some((stream, arenas));

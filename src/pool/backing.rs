@@ -4,7 +4,7 @@ use super::fences::Generation;
 use super::pages::{MOST_ALIASES, PageId};
 use super::ranges::SlotId;
 use super::table::{Extent, Need};
-use super::{Pool, Refusal, knob};
+use super::{Pool, Refusal};
 use crate::driver::{Driver, DriverError};
 use crate::types::{GIB, Stream};
 
@@ -42,8 +42,7 @@ impl<D: Driver, T: Copy> Pool<D, T> {
     fn back(&mut self, extent: &Extent, missing: &[usize], stream: Stream) -> Result<(), Refusal> {
         let passed = self.fences.passed();
         let shift = self.table.ranges[extent.range].page_shift;
-        let remaps = missing.iter().filter(|&&index| self.table.slot(extent.slot(index)).was_backed).count();
-        let pages = self.gather(missing.len(), remaps, shift, stream)?;
+        let pages = self.gather(missing.len(), shift, stream)?;
         for &index in missing {
             self.table.unmap(&mut self.driver, extent.slot(index), passed)?;
         }
@@ -52,6 +51,7 @@ impl<D: Driver, T: Copy> Pool<D, T> {
                 let alias = self.spare_alias(page).expect("the page was chosen as movable");
                 self.table.unmap(&mut self.driver, alias, passed)?;
             }
+            self.budget.note_mapping(self.table.slot(extent.slot(index)).times_mapped, 1 << shift);
             self.table.map(&mut self.driver, extent.slot(index), page)?;
         }
         for run in missing.chunk_by(|left, right| left + 1 == *right) {
@@ -62,28 +62,13 @@ impl<D: Driver, T: Copy> Pool<D, T> {
     }
 
     /// Finds `count` idle pages that `stream` may have: new ones within the budget, then moved, then new.
-    fn gather(
-        &mut self,
-        count: usize,
-        remaps: usize,
-        shift: u32,
-        stream: Stream,
-    ) -> Result<Vec<PageId>, Refusal> {
+    fn gather(&mut self, count: usize, shift: u32, stream: Stream) -> Result<Vec<PageId>, Refusal> {
         let passed = self.fences.passed();
         let is_movable = |&page: &PageId| {
             self.table.pages[page].is_available(stream, passed)
                 && (!self.is_at_alias_cap(page) || self.spare_alias(page).is_some())
         };
-        let mut movable: Vec<PageId> = self.table.pages.idle(shift).filter(is_movable).collect();
-        match knob!("VICTIM", 0) {
-            1 => movable.reverse(),
-            2 => movable.sort_by_key(|&page| self.table.pages[page].aliases.len()),
-            3 => movable.sort_by_key(|&page| {
-                self.table.pages[page].aliases.iter().map(|a| self.table.slot(*a).freed_in).max()
-            }),
-            _ => {}
-        }
-        movable.truncate(count);
+        let movable: Vec<PageId> = self.table.pages.idle(shift).filter(is_movable).take(count).collect();
 
         let bytes = (count as u64) << shift;
         let limit = self.config.limit.saturating_sub(self.held_by_others);
@@ -91,7 +76,6 @@ impl<D: Driver, T: Copy> Pool<D, T> {
             return Err(Refusal::Full);
         }
         self.budget.note_busy(self.table.pages.busy_bytes() + bytes);
-        (0..remaps).for_each(|_| self.budget.note_remap(1 << shift));
         let affordable = if movable.is_empty() { 0 } else { (self.spending_room(limit) >> shift) as usize };
 
         let mut pages = Vec::with_capacity(count);

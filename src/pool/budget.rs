@@ -1,6 +1,15 @@
-//! How much memory the pool may hold, and when to buy a page instead of moving one.
+//! How much memory the pool may hold: rent or buy.
+//!
+//! Moving an idle page saves memory and costs driver time. The pool moves pages once it is at its budget,
+//! and raises the budget when the same addresses keep needing them, so thrashing always ends.
 
-use super::knob;
+/// The budget starts this many thousandths above the peak of busy pages.
+const SLACK_PER_MILLE: u64 = 3;
+
+/// An address that is mapped only this often is still adapting to the job, and pays no rent.
+const FREE_MAPPINGS: u8 = 3;
+
+const RENTS_PER_PAGE: u64 = 4;
 
 #[derive(Debug, Default)]
 pub struct Budget {
@@ -11,7 +20,7 @@ pub struct Budget {
 impl Budget {
     /// The pool grows freely up to this, and beyond it only when no idle page can be moved.
     pub fn bytes(&self) -> u64 {
-        self.peak_busy + self.peak_busy * knob!("SLACK", 10) / 1000 + self.bought
+        self.peak_busy + self.peak_busy / 1000 * SLACK_PER_MILLE + self.bought
     }
 
     #[inline]
@@ -19,13 +28,15 @@ impl Budget {
         self.peak_busy = self.peak_busy.max(bytes);
     }
 
-    /// Notes that an address needs a page again. Each time pays towards a new page, so thrashing ends.
-    pub fn note_remap(&mut self, page_size: u64) {
-        self.bought += page_size / knob!("RENT", 4);
+    /// Notes that an address which has been mapped `times` before needs a page.
+    pub fn note_mapping(&mut self, times: u8, page_size: u64) {
+        if times >= FREE_MAPPINGS {
+            self.bought += page_size / RENTS_PER_PAGE;
+        }
     }
 
     /// Drops the savings that a full device leaves no room to spend.
-    pub fn cap_at(&mut self, reserved: u64) {
-        self.bought = self.bought.saturating_sub(self.bytes().saturating_sub(reserved));
+    pub fn cap_at(&mut self, reachable: u64) {
+        self.bought = self.bought.saturating_sub(self.bytes().saturating_sub(reachable));
     }
 }

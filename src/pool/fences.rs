@@ -6,7 +6,6 @@
 
 use std::collections::VecDeque;
 
-use super::knob;
 use crate::driver::{Driver, Event};
 use crate::types::Stream;
 
@@ -22,6 +21,12 @@ pub struct Wait {
     pub(super) proves: Generation,
 }
 
+/// Frees for each fence that is recorded ahead of need.
+const BATCH: u64 = 32;
+
+/// The most frees for which one wish keeps fences coming: a few steps of a large model.
+const LONGEST_WISH: u64 = 8192;
+
 const MOST_IN_FLIGHT: usize = 256;
 
 pub struct Fences {
@@ -29,10 +34,11 @@ pub struct Fences {
     passed: Generation,
     /// Oldest first, which is the order in which they pass.
     in_flight: VecDeque<(Generation, Event)>,
-    frees_since_fence: u64,
-    /// How many more fences to record unasked.
-    appetite: u64,
-    batch: u64,
+    frees: u64,
+    /// The value of `frees` when the current generation began.
+    frees_covered: u64,
+    /// The value of `frees` up to which fences are recorded ahead of need.
+    wanted_until: u64,
 }
 
 impl Default for Fences {
@@ -41,9 +47,9 @@ impl Default for Fences {
             current: Generation(1),
             passed: Generation::default(),
             in_flight: VecDeque::new(),
-            frees_since_fence: 0,
-            appetite: 0,
-            batch: knob!("BATCH", 32),
+            frees: 0,
+            frees_covered: 0,
+            wanted_until: 0,
         }
     }
 }
@@ -51,7 +57,7 @@ impl Default for Fences {
 impl Fences {
     #[inline]
     pub fn stamp_free(&mut self) -> Generation {
-        self.frees_since_fence += 1;
+        self.frees += 1;
         self.current
     }
 
@@ -61,35 +67,35 @@ impl Fences {
     }
 
     /// Notes that a fence would have helped, and so probably will again soon.
+    ///
+    /// "Soon" grows with the job's age, so that a short loop falls silent as early as a long one.
     pub fn wish(&mut self) {
-        self.appetite = knob!("APPETITE", 256);
+        self.wanted_until = self.frees + (self.frees / 2).min(LONGEST_WISH);
     }
 
     #[inline]
     pub fn is_due(&self) -> bool {
-        self.appetite > 0 && self.frees_since_fence >= self.batch
+        self.frees < self.wanted_until && self.frees - self.frees_covered >= BATCH
     }
 
     /// Records a fence if there is a free that none covers. A refusal only leaves those frees unproven.
     pub fn record(&mut self, driver: &mut impl Driver, requester: Stream) {
-        if self.frees_since_fence == 0 {
+        if self.frees == self.frees_covered {
             return;
         }
-        self.appetite = self.appetite.saturating_sub(1);
         if self.in_flight.len() >= MOST_IN_FLIGHT {
             self.poll(driver);
         }
-        if self.in_flight.len() < MOST_IN_FLIGHT
-            && let Ok(event) = driver.fence(requester)
-        {
-            let generation = self.end_generation();
-            self.in_flight.push_back((generation, event));
+        match (self.in_flight.len() < MOST_IN_FLIGHT).then(|| driver.fence(requester)) {
+            Some(Ok(event)) => {
+                let generation = self.end_generation();
+                self.in_flight.push_back((generation, event));
+            }
+            _ => self.wanted_until = 0,
         }
     }
 
-    /// Returns whether any fence has newly passed.
-    pub fn poll(&mut self, driver: &mut impl Driver) -> bool {
-        let before = self.passed;
+    pub fn poll(&mut self, driver: &mut impl Driver) {
         while let Some(&(generation, event)) = self.in_flight.front()
             && (generation <= self.passed || driver.has_passed(event) == Ok(true))
         {
@@ -97,21 +103,19 @@ impl Fences {
             self.in_flight.pop_front();
             driver.recycle(event);
         }
-        self.passed > before
     }
 
     /// The wait that proves every free so far, unless they are all proven.
     pub fn wait_for_all(&mut self, driver: &mut impl Driver, requester: Stream) -> Option<Wait> {
         self.record(driver, requester);
-        if self.frees_since_fence == 0 && self.passed.0 + 1 == self.current.0 {
-            return None;
-        }
-        Some(match self.in_flight.back() {
-            Some(&(proves, event)) if self.frees_since_fence == 0 && proves.0 + 1 == self.current.0 => {
-                Wait { event: Some(event), proves }
-            }
-            _ => Wait { event: None, proves: self.end_generation() },
-        })
+        let last = if self.frees > self.frees_covered {
+            self.end_generation()
+        } else {
+            Generation(self.current.0 - 1)
+        };
+        let event =
+            self.in_flight.back().filter(|&&(generation, _)| generation == last).map(|&(_, event)| event);
+        (last > self.passed).then_some(Wait { event, proves: last })
     }
 
     pub fn waited(&mut self, wait: Wait) {
@@ -121,7 +125,7 @@ impl Fences {
     fn end_generation(&mut self) -> Generation {
         let ended = self.current;
         self.current.0 += 1;
-        self.frees_since_fence = 0;
+        self.frees_covered = self.frees;
         ended
     }
 }

@@ -45,20 +45,11 @@ use self::fences::{Fences, Generation};
 pub use self::inspect::{BlockInfo, BlockState, Segment};
 pub use self::pages::Turnover;
 use self::pending::Pending;
+use self::placement::preferred_start;
 use self::spans::{SpanId, Spans};
 use self::table::PageTable;
 use crate::driver::{DeviceStream, Driver, DriverError};
 use crate::types::{Address, BLOCK_ALIGNMENT, Stream, Tally};
-
-macro_rules! knob {
-    ($name:literal, $default:expr) => {{
-        static V: once_cell::sync::Lazy<u64> = once_cell::sync::Lazy::new(|| {
-            std::env::var(concat!("K_", $name)).map_or($default, |v| v.parse().unwrap())
-        });
-        *V
-    }};
-}
-pub(crate) use knob;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Config {
@@ -220,7 +211,8 @@ impl<D: Driver, T: Copy> Pool<D, T> {
     fn place_at_best_fit(&mut self, arena: ArenaId, size: u64) -> Option<SpanId> {
         let arena = &mut self.arenas.all[arena];
         let hole = arena.holes.best_fit(&self.spans, size)?;
-        let (range, start) = (self.spans[hole].range, self.spans[hole].start);
+        let range = self.spans[hole].range;
+        let start = preferred_start(&self.spans[hole], &self.table.ranges[range], size);
         let extent = self.table.extent(range, start, size);
         if !self.table.is_ready(&extent, arena.stream, self.fences.passed()) {
             return None;
@@ -267,25 +259,18 @@ impl<D: Driver, T: Copy> Pool<D, T> {
         }
     }
 
-    /// Returns whether any pending block became a hole.
-    fn collect_pending(&mut self) -> bool {
-        let finished = self.pending.collect(&mut self.driver, self.fences.passed());
-        for block in &finished {
+    fn collect_pending(&mut self) {
+        for block in self.pending.collect(&mut self.driver, self.fences.passed()) {
             let span = self.spans[block.span];
             self.arenas.all[self.table.ranges[span.range].arena].pending -= 1;
             self.pending_tally[usize::from(span.size > SMALL_BLOCK)].remove(span.size);
             self.vacate(block.span, block.freed_in);
         }
-        !finished.is_empty()
     }
 
-    /// Asks the device what has finished. Returns whether that changes anything.
-    fn poll(&mut self) -> bool {
-        if self.is_capturing {
-            return false;
-        }
-        let fence_passed = self.fences.poll(&mut self.driver);
-        let block_returned = !self.pending.is_empty() && self.collect_pending();
-        fence_passed || block_returned
+    /// Asks the device what has finished. No capture may be open.
+    fn poll(&mut self) {
+        self.fences.poll(&mut self.driver);
+        self.collect_pending();
     }
 }

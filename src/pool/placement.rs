@@ -1,13 +1,35 @@
-//! The slow path: choosing an address when the best fit is not backed.
+//! Choosing an address, and what to do when the best fit is not backed.
 
 use super::arenas::{ArenaId, Class};
 use super::pages::SMALL_PAGE;
 use super::ranges::Range;
-use super::spans::SpanId;
+use super::spans::{Span, SpanId};
 use super::table::Need;
-use super::{Pool, Refusal, knob};
+use super::{Pool, Refusal};
 use crate::driver::{Driver, DriverError};
 use crate::types::{GIB, MIB, Stream};
+
+/// The driver charges by the page, and each edge of a hole wastes part of one.
+const LARGEST_PAGE: u64 = 32 * MIB;
+const PAGES_IN_LIMIT: u64 = 512;
+
+/// A hole this long, and this far into its range, is open space. A shorter range has little to pin.
+const OPEN_SPACE_PAGES: u64 = 32;
+
+const SMALL_RANGE: u64 = 4 * GIB;
+const LARGEST_RANGE: u64 = 128 * GIB;
+
+/// Where in a hole a block should go: at its bottom, but for one exception.
+///
+/// A block much smaller than a page could outlive the large ones laid after it, and pin a page alone.
+/// In open space such blocks gather at the top, away from the large ones.
+#[inline]
+pub(super) fn preferred_start(hole: &Span, range: &Range, size: u64) -> u64 {
+    let page = range.page_size();
+    let could_pin = Class::of(size) == Class::Large && size <= page / 8;
+    let is_open_space = hole.size.min(hole.start - range.base) >= OPEN_SPACE_PAGES * page;
+    if could_pin && is_open_space { hole.end() - size } else { hole.start }
+}
 
 /// A place in a hole where a block could go now, and what that would take.
 #[derive(Clone, Copy, Debug)]
@@ -24,18 +46,12 @@ impl<D: Driver, T: Copy> Pool<D, T> {
     #[inline(never)]
     pub(super) fn place_slowly(&mut self, arena: ArenaId, size: u64) -> Result<SpanId, Refusal> {
         let stream = self.arenas.all[arena].stream;
-        let mut spot = self.choose(arena, size);
-        if spot.is_none_or(|spot| spot.to_map > 0) {
-            if self.table.pages.busy_bytes() < self.table.pages.reserved_bytes() || !self.pending.is_empty() {
-                self.fences.wish();
-                if !self.is_capturing && knob!("NOW", 1) == 1 {
-                    self.fences.record(&mut self.driver, stream);
-                }
-            }
-            if self.poll() {
-                spot = self.choose(arena, size);
-            }
+        if self.has_spare_pages() && !self.is_capturing {
+            self.fences.wish();
+            self.fences.record(&mut self.driver, stream);
+            self.poll();
         }
+        let spot = self.choose(arena, size);
         let placed =
             spot.map_or_else(|| self.add_range(arena, size), Ok).and_then(|spot| self.occupy(spot, size));
         match placed {
@@ -55,23 +71,10 @@ impl<D: Driver, T: Copy> Pool<D, T> {
         Ok(self.spans.carve(&mut self.arenas.all[arena].holes, spot.hole, spot.start, size))
     }
 
-    /// Of the first few holes that can be used now, the one that needs the least mapping.
+    /// The best fit among the places that need no waiting.
     fn choose(&self, arena: ArenaId, size: u64) -> Option<Spot> {
         let arena = &self.arenas.all[arena];
-        let spots = arena
-            .holes
-            .fitting(&self.spans, size)
-            .filter_map(|hole| self.first_spot(hole, size, arena.stream));
-        let mut best: Option<Spot> = None;
-        for spot in spots.take(knob!("CANDIDATES", 8) as usize) {
-            if spot.to_map == 0 {
-                return Some(spot);
-            }
-            if best.is_none_or(|best| knob!("CHEAPEST", 0) == 1 && spot.to_map < best.to_map) {
-                best = Some(spot);
-            }
-        }
-        best
+        arena.holes.fitting(&self.spans, size).find_map(|hole| self.spot_in(hole, size, arena.stream))
     }
 
     /// The last resort on a full device: the place, in any of the stream's holes, that takes the fewest pages.
@@ -85,10 +88,15 @@ impl<D: Driver, T: Copy> Pool<D, T> {
         spots.flatten().min_by_key(|spot| (spot.to_occupy, spot.to_map))
     }
 
-    /// The lowest place in a hole that needs no waiting.
-    fn first_spot(&self, hole: SpanId, size: u64, stream: Stream) -> Option<Spot> {
-        let mut start = self.spans[hole].start;
-        while start + size <= self.spans[hole].end() {
+    /// The preferred place in a hole, or else the lowest, that needs no waiting.
+    fn spot_in(&self, hole: SpanId, size: u64, stream: Stream) -> Option<Spot> {
+        let span = &self.spans[hole];
+        let preferred = preferred_start(span, &self.table.ranges[span.range], size);
+        if let Ok(spot) = self.survey(hole, preferred, size, stream) {
+            return Some(spot);
+        }
+        let mut start = span.start;
+        while start + size <= span.end() {
             match self.survey(hole, start, size, stream) {
                 Ok(spot) => return Some(spot),
                 Err(past_obstacle) => start = past_obstacle,
@@ -115,9 +123,9 @@ impl<D: Driver, T: Copy> Pool<D, T> {
         Ok(spot)
     }
 
-    /// Reserves more addresses, and gives the place at their start.
+    /// Reserves more addresses, and gives a place in them.
     fn add_range(&mut self, arena: ArenaId, size: u64) -> Result<Spot, Refusal> {
-        let (page, generous) = self.range_shape(self.arenas.all[arena].class, size);
+        let (page, generous) = self.range_shape(self.arenas.all[arena].class);
         let needed = size.next_multiple_of(page);
         let mut length = generous.next_multiple_of(page).max(needed);
         let base = loop {
@@ -138,27 +146,19 @@ impl<D: Driver, T: Copy> Pool<D, T> {
         let range = self.table.ranges.insert(range);
         let hole = self.spans.add_range(&mut self.arenas.all[arena].holes, range, base.0, length);
         self.table.ranges[range].first_span = Some(hole);
-        Ok(Spot { hole, start: base.0, to_map: needed, to_occupy: needed })
+        Ok(self.spot_in(hole, size, self.arenas.all[arena].stream).expect("a new range has no obstacle"))
     }
 
     /// The page size and length of a new range.
-    fn range_shape(&self, class: Class, size: u64) -> (u64, u64) {
-        let smallest = self.driver.granularity().max(SMALL_PAGE);
-        let page_for = |bytes: u64| {
-            (1 << bytes.max(1).ilog2()).clamp(smallest, smallest.max(knob!("MAXPAGE", 32) * MIB))
-        };
-        if class == Class::Small {
-            return (smallest, 4 * GIB);
-        }
-        let largest = page_for(self.config.limit / 512);
-        let ladder = knob!("LADDER", 0);
-        if ladder > 0 {
-            let page =
-                page_for((self.table.pages.reserved_bytes() + size) / ladder).max(knob!("MINPAGE", 2) * MIB);
-            if page < largest {
-                return (page, page * knob!("STEP", 64));
+    fn range_shape(&self, class: Class) -> (u64, u64) {
+        let limit = self.config.limit;
+        let (page, length) = match class {
+            Class::Small => (SMALL_PAGE, SMALL_RANGE),
+            Class::Large => {
+                let page = (limit / PAGES_IN_LIMIT).clamp(SMALL_PAGE, LARGEST_PAGE);
+                (1 << page.ilog2(), LARGEST_RANGE.min(limit.saturating_mul(4)))
             }
-        }
-        (largest, self.config.limit.min(128 * GIB))
+        };
+        (page.max(self.driver.granularity()), length)
     }
 }

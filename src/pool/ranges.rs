@@ -31,8 +31,8 @@ pub struct Slot {
     pub page: Option<PageId>,
     /// False between mapping and granting access, and afterwards if that failed.
     pub accessible: bool,
-    /// Whether it has had a page since the cache was last emptied.
-    pub was_backed: bool,
+    /// How often it has been given a page since the cache was last emptied.
+    pub times_mapped: u8,
     /// The last free of a block that touched it. It may be unmapped once that has passed.
     pub freed_in: Generation,
 }

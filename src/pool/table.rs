@@ -124,7 +124,8 @@ impl PageTable {
         driver.map(range.address_of(id.index as usize), range.page_size(), self.pages[page].handle)?;
         self.pages[page].aliases.push(id);
         let slot = self.slot_mut(id);
-        (slot.page, slot.was_backed) = (Some(page), true);
+        slot.page = Some(page);
+        slot.times_mapped = slot.times_mapped.saturating_add(1);
         Ok(())
     }
 

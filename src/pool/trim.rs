@@ -31,7 +31,9 @@ impl<D: Driver, T: Copy> Pool<D, T> {
     /// Reports that a wait from [`Pool::settle`] has ended well.
     pub fn waited(&mut self, wait: Wait) {
         self.fences.waited(wait);
-        self.poll();
+        if !self.is_capturing {
+            self.poll();
+        }
     }
 
     /// Whether [`Pool::trim`] could give back any memory, once settled.
@@ -64,7 +66,7 @@ impl<D: Driver, T: Copy> Pool<D, T> {
         }
         self.shrink_to(0)?;
         for range in self.table.ranges.ids() {
-            self.table.ranges[range].slots.iter_mut().for_each(|slot| slot.was_backed = slot.page.is_some());
+            self.table.ranges[range].slots.iter_mut().for_each(|slot| slot.times_mapped = 0);
             self.remove_if_empty(range)?;
         }
         let ranges = &self.table.ranges;
