@@ -11,6 +11,10 @@ const FREE_MAPPINGS: u8 = 3;
 
 const RENTS_PER_PAGE: u64 = 4;
 
+/// How many more rents a page costs once the pool has bought its own peak over again.
+/// At a flat price, a job that never repeats itself buys more than it takes to stop the remapping.
+const SURCHARGE: u64 = 16;
+
 #[derive(Debug, Default)]
 pub struct Budget {
     peak_busy: u64,
@@ -31,7 +35,7 @@ impl Budget {
     /// Notes that an address which has been mapped `times` before needs a page.
     pub fn note_mapping(&mut self, times: u8, page_size: u64) {
         if times >= FREE_MAPPINGS {
-            self.bought += page_size / RENTS_PER_PAGE;
+            self.bought += page_size / (RENTS_PER_PAGE + SURCHARGE * self.bought / self.peak_busy.max(1));
         }
     }
 
