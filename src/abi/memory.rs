@@ -10,7 +10,7 @@ use crate::allocator::{direct, usage};
 use crate::message::say;
 use crate::torch::c10::Unsupported;
 use crate::torch::c10::errors::ErrorClass;
-use crate::torch::pluggable;
+use crate::torch::pluggable::{self, source};
 use crate::types::{Address, Device, Stream};
 
 /// Runs when the library is loaded, which is before torch can be told to use it.
@@ -36,6 +36,10 @@ extern "C-unwind" fn malloc_for(size: u64, device: c_int, stream: u64, caller: u
     let Some(device) = checked_device("caulk_malloc", device).filter(|_| size > 0) else {
         return ptr::null_mut();
     };
+    if source::is_asking() {
+        let segment = guarded(None, || source::allocate(device, size));
+        return segment.map_or(ptr::null_mut(), |segment| segment.0 as *mut c_void);
+    }
     let place = || match devices::allocate(device, size, stream) {
         Err(AllocError::Unpoolable) => Some(direct::allocate(device, size)),
         placed => Some(placed),
@@ -64,7 +68,10 @@ fn fail(class: Result<ErrorClass, Unsupported>, text: &str) -> *mut c_void {
 pub extern "C" fn caulk_free(block: *mut c_void, _size: usize, _device: c_int, _stream: *mut c_void) {
     guarded((), || {
         let address = Address(block as u64);
-        let is_freed = block.is_null() || devices::free(address).is_some() || direct::free(address);
+        let is_freed = block.is_null()
+            || devices::free(address).is_some()
+            || direct::free(address)
+            || source::free(address);
         if !is_freed {
             say(format_args!("caulk_free({block:p}) is ignored: no live block starts at that address"));
         }

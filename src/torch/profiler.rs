@@ -1,9 +1,8 @@
 //! Feeds the memory columns of PyTorch's profiler.
 
-use std::ffi::{CStr, c_void};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-
-use once_cell::sync::OnceCell;
+use std::arch::naked_asm;
+use std::ffi::CStr;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use super::c10::errors::quietly;
 use super::c10::{LIBC10, TorchDevice, Unsupported, symbol};
@@ -18,10 +17,6 @@ static POOLING: AtomicBool = AtomicBool::new(false);
 
 /// False only while no profiler can have been started. Asking torch costs a tenth of an allocation.
 static MAY_BE_ON: AtomicBool = AtomicBool::new(true);
-
-pub fn is_pooling() -> bool {
-    POOLING.load(Relaxed)
-}
 
 pub struct Profiler {
     enabled: unsafe extern "C-unwind" fn() -> bool,
@@ -79,7 +74,7 @@ impl Profiler {
     #[inline]
     pub fn pass_on(&self, block: Address, change: i64, live: u64, reserved: u64, device: TorchDevice) {
         match device.as_cuda() {
-            Some(device) if is_pooling() && self.is_on() => self.report(device, block, change),
+            Some(device) if POOLING.load(Relaxed) && self.is_on() => self.report(device, block, change),
             // SAFETY: these are the allocator's own arguments.
             _ => unsafe { (self.usage)(block.0, change, live, reserved, device) },
         }
@@ -93,20 +88,19 @@ impl Profiler {
 
 /// Hooks the call with which a profiler attaches itself to a thread, and says whether that worked.
 fn notice_profilers() -> bool {
-    type Push = unsafe extern "C-unwind" fn(u8, *mut c_void);
     const PUSH: &CStr =
         c"_ZN3c1020ThreadLocalDebugInfo5_pushENS_13DebugInfoKindESt10shared_ptrINS_13DebugInfoBaseEE";
-    static ORIGINAL: OnceCell<Push> = OnceCell::new();
+    static ORIGINAL: AtomicUsize = AtomicUsize::new(0);
 
-    unsafe extern "C-unwind" fn on_push(kind: u8, info: *mut c_void) {
-        MAY_BE_ON.store(true, Relaxed);
-        // SAFETY: these are the caller's arguments.
-        unsafe { ORIGINAL.wait()(kind, info) }
+    /// Leaves the arguments alone, because `DebugInfoKind` has changed its size but not its name.
+    #[unsafe(naked)]
+    unsafe extern "C" fn on_push() {
+        naked_asm!("mov byte ptr [rip + {}], 1", "jmp [rip + {}]", sym MAY_BE_ON, sym ORIGINAL)
     }
 
-    // SAFETY: the type and the hook both follow the mangled name.
+    // SAFETY: the hook passes any arguments on, to an original that is stored first.
     unsafe {
-        ORIGINAL.get_or_try_init(|| symbol(LIBC10, PUSH)).is_ok()
+        symbol(LIBC10, PUSH).map(|original| ORIGINAL.store(original, Relaxed)).is_ok()
             && linker::redirect("libtorch_cpu.so", PUSH, on_push as *const () as usize)
                 .is_ok_and(|slots| slots > 0)
     }

@@ -40,6 +40,9 @@ pub(super) fn follow_blocks() -> Result<&'static Profiler, Unsupported> {
         if slots.unwrap_or(0) == 0 {
             return Err(Unsupported::Hook("memory profiling"));
         }
+        // SAFETY: as above. Without it, an out-of-memory error is merely PyTorch's own.
+        let _ =
+            unsafe { linker::redirect(CALLER, profiler::OUT_OF_MEMORY, on_refusal as *const () as usize) };
         follow_empty_cache();
         Ok(())
     })?;
@@ -59,7 +62,7 @@ unsafe extern "C-unwind" fn on_usage(
             let (memory, address) = (Memory::Cuda(device), Address(block as u64));
             if change > 0 {
                 let bytes = change.unsigned_abs();
-                accounts::enter(memory, address, bytes, REQUESTED.take().unwrap_or(bytes), sites::current());
+                accounts::enter(memory, address, bytes, REQUESTED.get().unwrap_or(bytes), sites::current());
             } else {
                 accounts::freed(memory, address);
             }
@@ -85,6 +88,10 @@ pub(super) fn with_request<T>(bytes: u64, allocate: impl FnOnce() -> T) -> T {
     REQUESTED.set(Some(bytes));
     let _request = Request;
     allocate()
+}
+
+pub(super) fn is_delegating() -> bool {
+    REQUESTED.get().is_some()
 }
 
 static RESERVED: [AtomicU64; Device::LIMIT] = [const { AtomicU64::new(0) }; Device::LIMIT];
@@ -136,14 +143,12 @@ thread_local! {
 
 /// Adds caulk's explanation to PyTorch's out-of-memory message.
 ///
-/// The allocator tells the profiler of the refusal, drops its lock, and then constructs the error. If
-/// a hook is missing, the message is merely PyTorch's own.
+/// The allocator tells the profiler of the refusal, drops its lock, and then constructs the error.
 fn explain_out_of_memory() {
     const SUBCLASS_CONSTRUCTOR: &CStr = c"_ZN3c1016OutOfMemoryErrorC1ENS_14SourceLocationE\
                                           NSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE";
-    // SAFETY: each hook has its symbol's signature, and its original is stored before it can run.
+    // SAFETY: the hook has both symbols' signature, and its original is stored before it can run.
     unsafe {
-        let _ = linker::redirect(CALLER, profiler::OUT_OF_MEMORY, on_refusal as *const () as usize);
         for name in [SUBCLASS_CONSTRUCTOR, ERROR_CONSTRUCTOR] {
             if let Ok(original) = symbol(LIBC10, name)
                 && !linker::import_slots(CALLER, name).is_empty()
@@ -159,8 +164,11 @@ fn explain_out_of_memory() {
 unsafe extern "C-unwind" fn on_refusal(bytes: i64, live: u64, reserved: u64, torch_device: TorchDevice) {
     if let Some(device) = torch_device.as_cuda() {
         quietly(|| set_reserved(device, reserved));
-        // The pool retries what it has delegated, and explains a final refusal itself.
-        REFUSED.set((!profiler::is_pooling()).then_some((device, bytes.unsigned_abs())));
+        // The pool retries what it has delegated, and reports a final refusal itself.
+        if is_delegating() {
+            return;
+        }
+        REFUSED.set(Some((device, bytes.unsigned_abs())));
     }
     if let Some(profiler) = PROFILER.get() {
         profiler.out_of_memory(bytes, live, reserved, torch_device);

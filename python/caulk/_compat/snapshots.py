@@ -68,6 +68,11 @@ def _segment(segment: Record, frames: dict[int, list[Record]]) -> Record:
         "segment_type": "small" if segment["is_small"] else "large",
         "segment_pool_id": _DEFAULT_POOL,
         "is_expandable": True,
+        # These describe PyTorch's own reservations, and are zero for any other segment.
+        "expandable_segment_base": 0,
+        "expandable_reservation_size": 0,
+        "expandable_segment_size": 0,
+        "expandable_segment_handle_type": 0,
         "frames": [],
         "blocks": [
             {
@@ -108,9 +113,11 @@ def _name_delegated_blocks(segments: list[Record]) -> None:
 def _merge_events(traces: list[list[Record]]) -> None:
     events_by_device, limit = allocator.history()
     for device, events in events_by_device.items():
+        # A refusal by PyTorch's allocator is not final; caulk records those that are.
+        delegated = (entry for entry in traces[device] if entry["action"] != "oom")
         frames = _frames(event["site"] for event in events)
         pooled = (_trace_entry(event, frames[event["site"]]) for event in events)
-        traces[device] = list(heapq.merge(pooled, traces[device], key=lambda entry: entry["time_us"]))[
+        traces[device] = list(heapq.merge(pooled, delegated, key=lambda entry: entry["time_us"]))[
             -limit:
         ]
 

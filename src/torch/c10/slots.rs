@@ -32,7 +32,7 @@ const fn exported(name: &'static str, releases: RangeInclusive<u8>, signature: &
     Method { name, releases, signature: Some(signature) }
 }
 
-/// A method that is inline or inherited, so that only its place among the others identifies it.
+/// A method that is inline, inherited or hooked by caulk, so that only its place identifies it.
 const fn unnamed(name: &'static str, releases: RangeInclusive<u8>) -> Method {
     Method { name, releases, signature: None }
 }
@@ -47,7 +47,7 @@ const METHODS: &[Method] = &[
     exported("raw_deleter", ALL, "Ev"),
     exported("copy_data", ALL, "EPvPKvm"),
     unnamed("allocation_stream_info", 16..=NEWEST),
-    exported("initialized", 9..=NEWEST, "Ev"),
+    unnamed("initialized", 9..=NEWEST),
     exported("emptyCache", 9..=NEWEST, "ESt4pairIyyE"),
     unnamed("generic recordStream", 9..=NEWEST),
     exported("getDeviceStats", 9..=NEWEST, "Ea"),
@@ -57,9 +57,8 @@ const METHODS: &[Method] = &[
     exported("raw_alloc", ALL, "Em"),
     exported("raw_alloc_with_stream", ALL, "EmP11CUstream_st"),
     exported("raw_delete", ALL, "EPv"),
-    // Exported too, but a loaded copy of caulk has hooked its slot.
     unnamed("init", ALL),
-    exported("initialized", 8..=8, "Ev"),
+    unnamed("initialized", 8..=8),
     exported("getMemoryFraction", ALL, "Ea"),
     exported("setMemoryFraction", ALL, "Eda"),
     exported("emptyCache", 8..=8, "ESt4pairIyyE"),
@@ -207,15 +206,13 @@ impl ClassTable {
         &self.words()[HEADER_WORDS..]
     }
 
-    /// The slot of `init`: by its symbol, which an unknown torch has too, or by its place once hooked.
-    pub fn init_slot(&self) -> Option<*mut usize> {
-        let own = |name, signature| {
-            let address = exported_address(name, signature)?;
-            self.words().iter().position(|&word| word == address)
-        };
-        let slot =
-            own("init", "Ei").or_else(|| Slots::identify(self).ok()?.of("init")?.checked_add(HEADER_WORDS));
-        slot.map(|slot| self.start.wrapping_add(slot))
+    /// The slot of a method that caulk hooks: by its symbol, which an unknown torch may have too, or
+    /// by its place if another copy of caulk has hooked it.
+    pub fn slot_to_hook(&self, name: &str, signature: &str) -> Option<*mut usize> {
+        let address = exported_address(name, signature)?;
+        let slot = self.methods().iter().position(|&method| method == address);
+        let slot = slot.or_else(|| Slots::identify(self).ok()?.of(name))?;
+        Some(self.start.wrapping_add(HEADER_WORDS + slot))
     }
 }
 

@@ -22,6 +22,7 @@ mod import_hook;
 mod peers;
 mod refusal;
 mod routes;
+pub mod source;
 mod statistics;
 mod table;
 mod wiring;

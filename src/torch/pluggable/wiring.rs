@@ -25,27 +25,42 @@ type Init = unsafe extern "C-unwind" fn(*mut Object, c_int);
 /// The address of `caulk_malloc`, by which we know our own object.
 static MALLOC: AtomicUsize = AtomicUsize::new(0);
 static CLASS_INIT: AtomicUsize = AtomicUsize::new(0);
+static CLASS_INITIALIZED: AtomicUsize = AtomicUsize::new(0);
 static STARTED: AtomicBool = AtomicBool::new(false);
 
 /// Runs when the library is loaded. It changes nothing for a process that never swaps allocators.
 pub fn on_load(malloc: usize) {
     MALLOC.store(malloc, Relaxed);
     if current().is_some() {
-        hook_init();
+        hook_class();
     } else {
-        import_hook::after_python_loads_torch(hook_init);
+        import_hook::after_python_loads_torch(hook_class);
     }
 }
 
-fn hook_init() {
+fn hook_class() {
     static HOOKED: Once = Once::new();
-    if let Some(slot) = ClassTable::find().ok().and_then(|table| table.init_slot()) {
-        // SAFETY: the slot holds `init`, whose signature the hook has. Failure leaves the third way.
-        HOOKED.call_once(|| unsafe {
-            CLASS_INIT.store(*slot, Release);
-            let _ = linker::overwrite(slot, on_class_init as *const () as usize);
-        });
-    }
+    let Ok(table) = ClassTable::find() else { return };
+    let hook = |name, signature, original: &AtomicUsize, hook: *const ()| {
+        let Some(slot) = table.slot_to_hook(name, signature) else { return };
+        // SAFETY: each hook has its method's signature. If this fails, the third way remains.
+        unsafe {
+            original.store(*slot, Release);
+            let _ = linker::overwrite(slot, hook as usize);
+        }
+    };
+    HOOKED.call_once(|| {
+        hook("init", "Ei", &CLASS_INIT, on_class_init as _);
+        hook("initialized", "Ev", &CLASS_INITIALIZED, on_class_initialized as _);
+    });
+}
+
+/// `torch.accelerator` asks this before CUDA starts, and on a yes goes on to methods that would refuse.
+unsafe extern "C-unwind" fn on_class_initialized(this: *mut Object) -> bool {
+    type Initialized = unsafe extern "C-unwind" fn(*mut Object) -> bool;
+    let is_ours = current() == Some(this) && errors::contained(attach_if_ours).is_ok_and(|is_ours| is_ours);
+    // SAFETY: it is the method that this slot held.
+    !is_ours && unsafe { pointer::<Initialized>(CLASS_INITIALIZED.load(Acquire))(this) }
 }
 
 /// The `init` of every pluggable allocator that does not have our table.
@@ -120,22 +135,18 @@ pub fn wire_for_caller(caller: usize, stream: Stream) {
     // a program without torch from asking the dynamic linker at each allocation.
     static NOT_TORCH: [AtomicUsize; 61] = [const { AtomicUsize::new(0) }; 61];
     let remembered = &NOT_TORCH[caller % NOT_TORCH.len()];
-    if STARTED.load(Acquire) || remembered.load(Relaxed) == caller {
+    if remembered.load(Relaxed) == caller {
         return;
     }
     match current() {
-        Some(object) if object == table::owner() || calls_our_malloc(object) => wire_late(object, stream),
+        Some(object) if calls_our_malloc(object) => wire_late(stream),
         Some(_) => {}
         None => remembered.store(caller, Relaxed),
     }
 }
 
 #[cold]
-fn wire_late(object: *mut Object, stream: Stream) {
-    // Its `init` is still to come, so the caller is not torch.
-    if object == table::owner() {
-        return;
-    }
+fn wire_late(stream: Stream) {
     if errors::contained(check).is_ok() && torch().functions.is_capturing(stream) {
         errors::throw(
             "caulk was loaded before torch, so it missed the start of this CUDA graph capture. \
@@ -155,6 +166,7 @@ fn current() -> Option<*mut Object> {
     Some(VARIABLE.get_or_try_init(find).ok()?.load(Acquire))
 }
 
+/// Whether `object` is a bare pluggable allocator, without our table, that calls `caulk_malloc`.
 fn calls_our_malloc(object: *mut Object) -> bool {
     static CLASS_METHODS: OnceCell<usize> = OnceCell::new();
     let find = || ClassTable::find().map(|table| table.words()[HEADER_WORDS..].as_ptr() as usize);
