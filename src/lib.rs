@@ -7,6 +7,7 @@
 //! |---|---|
 //! | [`abi`] | Exported functions: check arguments, stop panics, call down |
 //! | [`torch`] | All that knows PyTorch's private symbols |
+//! | [`heap`] | A read-only walk of the Python heap, for the search for holders |
 //! | [`allocator`] | One process's state: joins pool, sites and ledger |
 //! | [`report`] | The report file, and what is printed where there is no Python |
 //! | [`pool`], [`sites`], [`ledger`] | Where a block goes, who asked for it, and what survives |
@@ -17,6 +18,7 @@ pub mod abi;
 pub mod allocator;
 pub mod driver;
 pub mod fork;
+pub mod heap;
 pub mod ledger;
 pub mod linker;
 pub mod message;

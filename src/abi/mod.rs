@@ -4,6 +4,7 @@
 
 pub mod epochs;
 pub mod guard;
+pub mod heap;
 pub mod memory;
 pub mod pytorch;
 pub mod sites;

@@ -1,0 +1,59 @@
+"""What a container says of itself: its entries, its bound and its keys."""
+
+import collections
+import itertools
+from typing import Any, Literal
+
+from caulk._holders import objects
+from caulk._holders.links import Link
+from caulk._holders.objects import class_name, is_a
+from caulk._holders.values import Container
+
+# How queues, caches and replay buffers from libraries name their bound. The user's own classes are
+# judged by their source, since an attribute does not show that it is enforced.
+_BOUND_NAMES = ("maxsize", "maxlen", "max_size", "max_len", "capacity", "buffer_size", "cache_size")
+_PLAIN = ("int", "float", "str", "bool", "NoneType", "dtype", "device", "bytes")
+
+
+def describe(link: Link, owner: Link | None, filled: int) -> Container:
+    """`owner` is the object that the container is a member of; `filled` counts the entries of interest."""
+    value = link.value
+    cache = next(
+        (each.value for each in (link, link.parent) if each and type(each.value) is objects.LRU_CACHE), None
+    )
+    if cache is not None:
+        info = objects.LRU_CACHE.cache_info(cache)
+        return Container(entries=info.currsize, limit=info.maxsize, hits=info.hits, keys=_keys(value))
+
+    entries = objects.length(value)
+    if entries is None:
+        entries = link.children
+    settings = _settings(value) | (_settings(owner.value) if owner else {})
+    limit = None
+    if is_a(value, collections.deque):
+        limit = vars(collections.deque)["maxlen"].__get__(value)
+    elif is_a(value, list) and any(last is None for last in list.__getitem__(value, slice(-1, None))):
+        entries, limit = filled, entries  # Made with `[None] * capacity`.
+    if limit is None and owner and not objects.is_users_class(type(owner.value)):
+        bounds = [bound for name, bound in settings.items() if name.endswith(_BOUND_NAMES)]
+        limit = min((bound for bound in bounds if bound >= max(entries, 1)), default=None)
+    return Container(entries=entries, limit=limit, keys=_keys(value), settings=settings)
+
+
+def _settings(owner: object) -> dict[str, int]:
+    attributes = objects.attributes(owner)
+    return {name: value for name, value in attributes.items() if type(name) is str and type(value) is int}
+
+
+def _keys(table: Any) -> Literal["plain", "tensor", "other"] | None:
+    if not is_a(table, dict):
+        return None
+    parts = []
+    for key in list(itertools.islice(dict.__reversed__(table), 4)):
+        parts += tuple.__iter__(key) if is_a(key, tuple) else [key]
+    kinds = {class_name(part) for part in parts} - {"torch.Size", "builtins.tuple"}
+    if any(kind.endswith((".Tensor", ".Parameter")) for kind in kinds):
+        return "tensor"
+    # A cached method's keys hold `self`, which says nothing about whether they repeat.
+    unknown = [kind for kind in kinds if kind.rpartition(".")[2] not in _PLAIN]
+    return "plain" if len(unknown) < len(kinds) or not kinds else "other"

@@ -1,0 +1,203 @@
+"""Names the edges of a path as the user would write them.
+
+The heap has plumbing that source code never mentions: an instance's dictionary, a closure's cells, a
+module's `_buffers`. So each object is first looked for among the named members of its nearest ancestors.
+"""
+
+import gc
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from types import (
+    AsyncGeneratorType,
+    CoroutineType,
+    FrameType,
+    FunctionType,
+    GeneratorType,
+    MemberDescriptorType,
+    TracebackType,
+)
+from typing import Any
+
+from caulk._holders import objects
+from caulk._holders.links import Link
+from caulk._holders.objects import class_member, class_name, is_a
+from caulk._holders.values import Step
+
+Members = Iterator[tuple[object, Step]]
+Path = tuple[Step, ...]
+
+ENTRY = Step("[*]", "entry")
+GRADIENT = Step(".grad", "internal", "grad")
+GRAPH = Step(".grad_fn", "internal", "grad_fn")
+UNSPOKEN = Step("", "internal")
+
+_DEEPEST_MEMBER = 3  # A module, its dictionary, its `_buffers`, a buffer.
+_LARGEST_RECORD = 64  # A dictionary with more keys is a collection, whose keys are not looked up.
+_FRAME_ATTRIBUTES = {GeneratorType: "gi_frame", CoroutineType: "cr_frame", AsyncGeneratorType: "ag_frame"}
+_EXCEPTION_ATTRIBUTES = ("__traceback__", "__context__", "__cause__", "args")
+_MODULE_TABLES = ("_modules", "_buffers", "_parameters")
+
+
+class Namer:
+    def __init__(self) -> None:
+        self._members: dict[Link, dict[int, Step]] = {}
+
+    def path(self, link: Link, top: Link | None = None) -> Path:
+        """The steps to `link` from its root, or from `top`."""
+        paths: dict[Link, Path] = {}
+        for each in link.lineage(top):
+            owner, step = self.edge(each)
+            paths[each] = extend(paths.get(owner, ()) if owner else (), step or self.key(each), each)
+        return paths.get(link, ())
+
+    def edge(self, link: Link) -> tuple[Link | None, Step | None]:
+        """What the link belongs to, and its name there. An entry of a collection has none."""
+        if link.parent is None:
+            root = link.root
+            return None, Step(
+                root.text, "variable" if root.scope else "internal", root.name, scope=root.scope
+            )
+        if link.step is not None:
+            return link.parent, link.step
+        ancestors = [link.parent]
+        while len(ancestors) < _DEEPEST_MEMBER and ancestors[-1].parent is not None:
+            ancestors.append(ancestors[-1].parent)
+        for ancestor in reversed(ancestors):
+            if step := self._members_of(ancestor).get(id(link.value)):
+                return ancestor, step
+        parent = link.parent.value
+        is_collection = objects.length(parent) is not None or link.parent.children > _LARGEST_RECORD
+        if is_collection or (type(parent) is objects.LRU_CACHE and not is_a(link.value, dict)):
+            return link.parent, None
+        return link.parent, UNSPOKEN
+
+    def key(self, link: Link) -> Step:
+        """An entry by its key, where the collection is a record with a few fixed ones."""
+        record = link.parent.value if link.parent else None
+        if (objects.length(record) or 0) <= _LARGEST_RECORD:
+            for key, value in _items(record):
+                if value is link.value and (type(key) is str or type(key) is int):
+                    return Step(f"[{key!r}]", "key", repr(key))
+        return ENTRY
+
+    def _members_of(self, link: Link) -> dict[int, Step]:
+        if link not in self._members:
+            is_namespace = link.parent is None and link.root.origin == "library" and not link.root.name
+            found = _named(dict.copy(link.value), UNSPOKEN) if is_namespace else _members(link.value)
+            self._members[link] = {id(value): step for value, step in reversed(list(found))}
+        return self._members[link]
+
+
+def extend(path: Path, step: Step, link: Link) -> Path:
+    """Adds a step. A class starts the path afresh, since its name is how source code reaches it."""
+    if is_a(link.value, type):
+        name = class_member(link.value, "__qualname__").rpartition("<locals>.")[2]
+        if not objects.is_users_class(link.value):
+            return (Step(f"{objects.class_module(link.value)}.{name}", "internal", value="library class"),)
+        return (Step(name, "internal"),)
+    if step is UNSPOKEN:
+        return path
+    text = step.text
+    if path and step.scope and path[-1].name == step.scope.function:
+        text = f"() -> {step.name}"  # The function has just been named.
+    return (*path, replace(step, text=text, value=class_name(link.value)))
+
+
+def _items(record: Any) -> list[tuple[object, object]]:
+    if is_a(record, dict):
+        return list(dict.items(record))
+    return list(enumerate(tuple.__iter__(record))) if is_a(record, tuple) else []
+
+
+def _members(owner: Any) -> Members:
+    kind = type(owner)
+    if kind is dict or kind is list or kind is tuple or kind is TracebackType:
+        return
+    if kind is FunctionType:
+        yield from _function_members(owner)
+    elif kind is FrameType:
+        yield from _frame_members(owner)
+    elif attribute := next((name for cls, name in _FRAME_ATTRIBUTES.items() if kind is cls), None):
+        if frame := getattr(owner, attribute):
+            yield from _frame_members(frame)
+    else:
+        yield from _instance_members(owner)
+
+
+def _function_members(function: FunctionType) -> Members:
+    code = function.__code__
+    scope = objects.scope_of(code)
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        for value in objects.cell_contents(cell):
+            yield value, Step(f" -> {code.co_name}() -> {name}", "variable", name, scope=scope)
+    positional = zip(
+        code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1], strict=False
+    )
+    for name, value in [*positional, *(function.__kwdefaults__ or {}).items()]:
+        yield value, Step(f" -> {code.co_name}() -> {name}", "default", name, scope=scope)
+    yield from _named(function.__dict__.copy(), Step("", "attribute"))
+
+
+def _frame_members(frame: FrameType) -> Members:
+    scope = objects.scope_of(frame.f_code)
+    for name, value in objects.frame_variables(frame):
+        yield value, Step(f" -> {scope.function}() -> {name}", "variable", name, scope=scope)
+
+
+def _instance_members(owner: Any) -> Members:
+    is_class = is_a(owner, type)
+    classes = class_member(owner if is_class else type(owner), "__mro__")
+    owners = tuple(class_member(cls, "__name__") for cls in classes)
+    files = dict.fromkeys(file for cls in classes if objects.is_users(file := objects.class_file(cls)))
+    attribute = Step("", "class attribute" if is_class else "attribute", owners=owners, files=tuple(files))
+
+    attributes = objects.attributes(owner)
+    yield from _named(attributes, attribute)
+    if is_class:
+        return
+    for cls in classes:
+        yield from _named(_declared_members(owner, cls), attribute)
+    if "Module" in owners:
+        for table in _MODULE_TABLES:
+            if is_a(attributes.get(table), dict):
+                yield from _named(dict(dict.items(attributes[table])), attribute)
+    if "TensorBase" in owners:
+        yield from _custom_node(owner)
+
+
+def _declared_members(owner: Any, cls: type) -> dict[str, object]:
+    """What `cls` keeps outside the instance's dictionary: slots, C fields, a named tuple's fields."""
+    declared = class_member(cls, "__dict__")
+    if cls is BaseException:
+        return {name: declared[name].__get__(owner) for name in _EXCEPTION_ATTRIBUTES}
+    if is_a(owner, tuple) and type(declared.get("_fields")) is tuple:
+        return dict(zip(declared["_fields"], tuple.__iter__(owner), strict=False))
+    members = {}
+    for name, member in list(declared.items()):
+        if type(member) is MemberDescriptorType and name != "__dict__":
+            with suppress(AttributeError, TypeError):  # An empty slot, or another class's descriptor.
+                members[name] = member.__get__(owner)
+    return members
+
+
+def _custom_node(tensor: object) -> Members:
+    """The collector sees from a tensor to the `ctx` of the custom function that made it."""
+    for value in gc.get_referents(tensor):
+        if any(
+            class_member(cls, "__name__") == "FunctionCtx" for cls in class_member(type(value), "__mro__")
+        ):
+            yield value, GRAPH
+
+
+def _named(table: dict[Any, Any], like: Step) -> Members:
+    for name, value in table.items():
+        if type(name) is str:
+            text = f"[{name}]" if name.isdigit() else f".{name}"  # As `nn.Sequential` names its layers.
+            yield value, Step(text, like.kind, name, owners=like.owners, files=like.files)
+
+
+def generalised(step: Step) -> Step:
+    """The step with its numbers starred, to stand for its siblings too: `[*]`, `.layer*`."""
+    return replace(step, text=re.sub(r"\d+", "*", step.text))

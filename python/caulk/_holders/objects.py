@@ -1,0 +1,131 @@
+"""Looks at the job's objects without running their code.
+
+`isinstance`, `getattr`, `len`, `==`, `hash` and `repr` can all call into the user's classes, so none is
+used here on an object whose exact class is not known. The built-in classes' own methods are.
+"""
+
+import collections
+import ctypes
+import functools
+import os
+import sys
+from contextlib import suppress
+from types import CellType, CodeType, FrameType, ModuleType
+from typing import Any
+
+from caulk._holders.values import Scope
+from caulk._native import heap, ledger
+
+LRU_CACHE: Any = type(functools.cache(abs))
+
+_OWN_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+_HAS_FAST_LOCALS = 0x1  # CO_OPTIMIZED
+_UNBOUND = object()
+_COLLECTIONS: tuple[Any, ...] = (list, dict, tuple, collections.deque, set, frozenset)
+
+_generic_dict = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object, ctypes.c_void_p)(
+    ("PyObject_GenericGetDict", ctypes.pythonapi)
+)
+
+
+def is_a(value: object, base: type) -> bool:
+    return type.__subclasscheck__(base, type(value))
+
+
+def class_member(cls: type, name: str) -> Any:
+    """`__mro__`, `__dict__` or another of `type`'s own attributes, whatever the metaclass."""
+    return vars(type)[name].__get__(cls)
+
+
+def class_module(cls: type) -> str:
+    with suppress(AttributeError):
+        if type(module := class_member(cls, "__module__")) is str:
+            return module
+    return ""
+
+
+def class_name(value: object) -> str:
+    return f"{class_module(type(value))}.{class_member(type(value), '__name__')}"
+
+
+def attributes(value: object) -> dict[Any, Any]:
+    """A copy of the instance's dictionary."""
+    if is_a(value, type):
+        return dict(class_member(value, "__dict__"))  # type: ignore[arg-type]
+    if not class_member(type(value), "__dictoffset__"):
+        return {}
+    try:
+        # Wrapped, because ctypes would ask a bare object for its `__class__`.
+        return dict.copy(_generic_dict(ctypes.py_object(value), None))
+    except AttributeError:
+        return {}
+
+
+def length(value: object) -> int | None:
+    """None for anything but the built-in collections and their subclasses."""
+    for base in _COLLECTIONS:
+        if is_a(value, base):
+            return int(base.__len__(value))
+    return None
+
+
+def namespace(module: object) -> dict[str, Any] | None:
+    """A module's globals. A lazy module stays unloaded."""
+    return vars(ModuleType)["__dict__"].__get__(module) if is_a(module, ModuleType) else None
+
+
+def module_file(names: dict[str, Any] | None) -> str:
+    file = None if names is None else names.get("__file__")
+    return file if type(file) is str else ""
+
+
+def class_file(cls: type) -> str:
+    return module_file(namespace(sys.modules.get(class_module(cls))))
+
+
+def is_users_class(cls: type) -> bool:
+    return class_module(cls) == "__main__" or is_users(class_file(cls))
+
+
+def is_ours(file: str) -> bool:
+    return file.startswith(_OWN_FOLDER)
+
+
+@functools.lru_cache(maxsize=1 << 15)
+def is_users(file: str) -> bool:
+    return bool(file) and not is_ours(file) and ledger.is_user_file(file)
+
+
+def scope_of(code: CodeType) -> Scope:
+    return Scope(code.co_filename, code.co_name, code.co_firstlineno)
+
+
+def frame_variables(frame: FrameType) -> list[tuple[str, object]]:
+    """The variables of a function's frame that have a value. A module's frame has none."""
+    code = frame.f_code
+    if not code.co_flags & _HAS_FAST_LOCALS:
+        return []
+    if sys.version_info >= (3, 13):
+        return list(frame.f_locals.items())
+    cells = code.co_cellvars
+    if sys.version_info >= (3, 11):  # An argument that is also a cell has one slot.
+        cells = tuple(name for name in cells if name not in code.co_varnames)
+    names = code.co_varnames + cells + code.co_freevars
+    values = heap.frame_slots(frame, len(names), _UNBOUND)
+    in_cell = {*code.co_cellvars, *code.co_freevars}
+    return [
+        (name, content)
+        for name, value in zip(names, values, strict=True)
+        for content in (cell_contents(value) if name in in_cell else [value])
+        if content is not _UNBOUND
+    ]
+
+
+def cell_contents(cell: object) -> list[object]:
+    """The cell's value, or nothing if it is empty."""
+    if type(cell) is not CellType:
+        return [cell]
+    try:
+        return [cell.cell_contents]
+    except ValueError:
+        return []

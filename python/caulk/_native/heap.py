@@ -1,0 +1,91 @@
+"""The library's walk of the Python heap, and its reading of frames.
+
+These calls keep the GIL, and the collector must be off while they run.
+"""
+
+import ctypes
+import functools
+import gc
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, NamedTuple
+
+from caulk._native.library import LibraryError, load
+
+# The library reads object headers directly. Free-threaded and tracing builds have larger ones.
+SUPPORTED = (
+    sys.implementation.name == "cpython"
+    and (3, 10) <= sys.version_info[:2] <= (3, 14)
+    and object.__basicsize__ == 16
+)
+
+NONE = -1
+UNNAMED = -2  # Something that the walk cannot see refers to the object.
+GARBAGE = -3  # The object is in an unreachable cycle.
+
+_OBJECT = ctypes.py_object
+_WALK_ARGUMENTS = (ctypes.c_void_p, _OBJECT, ctypes.c_double, _OBJECT)
+
+
+class Forest(NamedTuple):
+    """The objects that lead to a target or hold 32 KiB or more, parents first, in parallel columns."""
+
+    objects: list[Any]
+    parents: memoryview  # An index into the columns, or NONE.
+    roots: memoryview  # Where there is no parent: an index into the roots, UNNAMED or GARBAGE.
+    targets: memoryview  # An index into the target classes, or NONE.
+    children: memoryview  # How many references the object holds.
+    counts: memoryview  # How many objects were first reached through this one, itself included.
+    sizes: memoryview  # About how many bytes those take.
+    complete: bool
+
+
+class Walker:
+    """Walks that never visit an object twice. Objects in `fences` are entered only as roots."""
+
+    def __init__(self, targets: list[type], fences: list[object]) -> None:
+        self._targets = targets
+        self._visited = _function("caulk_private_heap_open", ctypes.c_void_p, _OBJECT)(fences)
+        if self._visited is None:
+            raise LibraryError("libcaulk.so cannot find the interpreter's functions")
+
+    def __enter__(self) -> "Walker":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _function("caulk_private_heap_close", None, ctypes.c_void_p)(self._visited)
+
+    def walk(self, tiers: list[list[object]], seconds: float) -> Forest:
+        """Walks from each tier of roots in turn. Roots are numbered on through the tiers."""
+        call = _function("caulk_private_heap_walk", ctypes.c_int, *_WALK_ARGUMENTS, _OBJECT)
+        return self._run(call, seconds, tiers)
+
+    def orphans(self, seconds: float) -> Forest:
+        """Walks from everything that the collector tracks and that no earlier walk reached."""
+        call = _function("caulk_private_heap_orphans", ctypes.c_int, *_WALK_ARGUMENTS, ctypes.c_void_p)
+        return self._run(call, seconds, (ctypes.c_int * 3)(*gc.get_threshold()))
+
+    def _run(self, call: Callable[..., int], seconds: float, argument: object) -> Forest:
+        found: list[Any] = []
+        outcome = call(self._visited, self._targets, seconds, found, argument)
+        if outcome < 0:
+            raise LibraryError("libcaulk.so failed to walk the heap")
+        table = memoryview(found.pop()).cast("q")
+        parents, roots, targets, children, counts, sizes = (table[column::6] for column in range(6))
+        return Forest(found, parents, roots, targets, children, counts, sizes, complete=bool(outcome))
+
+
+def frame_slots(frame: FrameType, count: int, unbound: object) -> list[object]:
+    """The values of a frame's `count` local, cell and free variables, before Python 3.13."""
+    values: list[object] = []
+    arguments = (_OBJECT, ctypes.c_uint32, ctypes.c_size_t, _OBJECT, _OBJECT)
+    call = _function("caulk_private_frame_slots", ctypes.c_int, *arguments)
+    if call(frame, sys.version_info.minor, count, unbound, values) < 0:
+        raise LibraryError("libcaulk.so cannot read this interpreter's frames")
+    return values
+
+
+@functools.cache
+def _function(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
+    return ctypes.PYFUNCTYPE(result, *arguments)((name, load()))

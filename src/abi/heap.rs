@@ -1,0 +1,136 @@
+//! The walk of the Python heap, for `caulk._native.heap`.
+//!
+//! Every function here needs the GIL of a supported CPython, with its collector off.
+
+use std::ffi::c_int;
+use std::ptr;
+use std::time::Duration;
+
+use super::guard::guarded;
+use crate::heap::{self, Interpreter, Link, Object, Origin, Visited, Walk};
+
+const FAILED: c_int = -1;
+
+/// Begins a search that enters the objects in the list `fences` only as roots. Null if there is no Python.
+///
+/// # Safety
+/// See the module.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn caulk_private_heap_open(fences: Object<'_>) -> *mut Visited {
+    guarded(ptr::null_mut(), || {
+        // SAFETY: the caller holds the GIL.
+        let Some(python) = (unsafe { Interpreter::get() }) else { return ptr::null_mut() };
+        let mut visited = Box::<Visited>::default();
+        python.items(fences).into_iter().for_each(|fence| visited.fence(fence));
+        Box::into_raw(visited)
+    })
+}
+
+/// # Safety
+/// `visited` came from [`caulk_private_heap_open`], and is not used again.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn caulk_private_heap_close(visited: *mut Visited) {
+    // SAFETY: the caller returns the box.
+    drop(unsafe { Box::from_raw(visited) });
+}
+
+/// Walks from each list of roots in the list `tiers` in turn. The rest is as in [`run`].
+///
+/// # Safety
+/// See the module.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn caulk_private_heap_walk<'py>(
+    visited: &mut Visited,
+    targets: Object<'py>,
+    seconds: f64,
+    found: Object<'py>,
+    tiers: Object<'py>,
+) -> c_int {
+    let visit = |python: &Interpreter<'py>, walk: &mut Walk<'_, 'py>| {
+        let mut origins = (0..).map(Origin::Root);
+        for tier in python.items(tiers) {
+            walk.visit(python.items(tier).into_iter().zip(&mut origins));
+        }
+        walk.visit_bulk();
+    };
+    // SAFETY: the caller holds the GIL.
+    unsafe { run(visited, targets, seconds, found, visit) }
+}
+
+/// Walks from what earlier walks did not reach. `thresholds` is `gc.get_threshold()`.
+///
+/// # Safety
+/// See the module.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn caulk_private_heap_orphans<'py>(
+    visited: &mut Visited,
+    targets: Object<'py>,
+    seconds: f64,
+    found: Object<'py>,
+    thresholds: &[c_int; 3],
+) -> c_int {
+    // SAFETY: the caller holds the GIL.
+    unsafe { run(visited, targets, seconds, found, |_, walk| walk.visit_orphans(*thresholds)) }
+}
+
+/// Appends each link's object to the list `found`, and then a `bytes` with a [`row`] for each.
+/// Returns 1 if the walk was complete, and 0 if it was cut short.
+///
+/// # Safety
+/// See the module.
+unsafe fn run<'py>(
+    visited: &mut Visited,
+    targets: Object<'py>,
+    seconds: f64,
+    found: Object<'py>,
+    visit: impl FnOnce(&Interpreter<'py>, &mut Walk<'_, 'py>),
+) -> c_int {
+    let attempt = || {
+        // SAFETY: the caller holds the GIL.
+        let python = unsafe { Interpreter::get() }?;
+        let budget = Duration::try_from_secs_f64(seconds.max(0.0)).unwrap_or(Duration::MAX);
+        let mut walk = Walk::new(&python, visited, python.items(targets), budget);
+        visit(&python, &mut walk);
+        let complete = walk.is_complete();
+        let links = walk.finish();
+        links.iter().try_for_each(|link| python.append(found, link.object))?;
+        python.append_words(found, &links.iter().flat_map(row).collect::<Vec<_>>())?;
+        Some(complete.into())
+    };
+    guarded(None, attempt).unwrap_or(FAILED)
+}
+
+/// Parent, root, target, children, objects and bytes.
+fn row(link: &Link<'_>) -> [i64; 6] {
+    const NONE: i64 = -1;
+    const UNNAMED: i64 = -2;
+    const GARBAGE: i64 = -3;
+    let (parent, root) = match link.origin {
+        Origin::Parent(parent) => (parent.into(), NONE),
+        Origin::Root(root) => (NONE, root.into()),
+        Origin::Unnamed => (NONE, UNNAMED),
+        Origin::Garbage => (NONE, GARBAGE),
+    };
+    let target = link.target.map_or(NONE, i64::from);
+    [parent, root, target, link.children.into(), link.objects.into(), link.bytes as i64]
+}
+
+/// Appends the frame's `count` variables to the list `values`, with `unbound` for each that has no value.
+///
+/// # Safety
+/// See the module, and [`heap::slots`].
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn caulk_private_frame_slots<'py>(
+    frame: Object<'py>,
+    minor_version: u32,
+    count: usize,
+    unbound: Object<'py>,
+    values: Object<'py>,
+) -> c_int {
+    let attempt = || {
+        // SAFETY: the caller holds the GIL, and vouches for the frame.
+        let (python, slots) = unsafe { (Interpreter::get()?, heap::slots(frame, minor_version, count)?) };
+        slots.into_iter().try_for_each(|slot| python.append(values, slot.unwrap_or(unbound)))
+    };
+    guarded(None, attempt).map_or(FAILED, |()| 0)
+}

@@ -1,0 +1,88 @@
+//! Sorts out what no root reaches.
+//!
+//! Not being found proves nothing: C code or a running loop's value stack may hold the object. So this
+//! counts references, as the collector does. An object with more references than the other orphans
+//! account for is held from outside, and only what none of those reaches is garbage.
+
+use std::ffi::c_int;
+
+use hashbrown::HashMap;
+
+use super::{Object, Origin, Walk, collector};
+
+/// Bounds the memory that counting takes.
+const MOST_ORPHANS: usize = 1 << 20;
+
+struct Orphan<'py> {
+    outside_references: i64,
+    referrer: Option<Object<'py>>,
+    followed: bool,
+}
+
+impl<'py> Walk<'_, 'py> {
+    /// Walks from every tracked object that earlier walks did not visit.
+    pub fn visit_orphans(&mut self, thresholds: [c_int; 3]) {
+        let Some(objects) = self.list_orphans(thresholds) else { return self.give_up() };
+        let mut orphans: HashMap<_, _> = objects
+            .iter()
+            .map(|&object| {
+                (
+                    object,
+                    Orphan {
+                        outside_references: object.references().into(),
+                        referrer: None,
+                        followed: false,
+                    },
+                )
+            })
+            .collect();
+        for &object in &objects {
+            object.children(|child| {
+                if let Some(orphan) = orphans.get_mut(&child) {
+                    orphan.outside_references -= 1;
+                    orphan.referrer = Some(object);
+                }
+                self.tick()
+            });
+            if self.tick().is_break() {
+                return;
+            }
+        }
+
+        self.follow_classes();
+        let held = objects.iter().filter(|object| orphans[*object].outside_references > 0);
+        self.visit(held.map(|&object| (object, Origin::Unnamed)));
+        self.visit_bulk();
+        for object in objects {
+            if self.tick().is_break() {
+                return;
+            }
+            if !self.has_visited(object) {
+                self.visit([(cycle_above(object, &mut orphans), Origin::Garbage)]);
+                self.visit_bulk();
+            }
+        }
+    }
+
+    fn list_orphans(&mut self, thresholds: [c_int; 3]) -> Option<Vec<Object<'py>>> {
+        let mut orphans = Vec::new();
+        for object in collector::tracked(self.python(), thresholds)? {
+            if self.tick().is_break() || orphans.len() == MOST_ORPHANS {
+                return None;
+            }
+            if !self.has_visited(object) {
+                orphans.push(object);
+            }
+        }
+        Some(orphans)
+    }
+}
+
+/// Only garbage refers to garbage, so going from referrer to referrer ends in the cycle that keeps it.
+fn cycle_above<'py>(mut object: Object<'py>, orphans: &mut HashMap<Object<'py>, Orphan<'py>>) -> Object<'py> {
+    while let Some(orphan) = orphans.get_mut(&object).filter(|orphan| !orphan.followed) {
+        orphan.followed = true;
+        object = orphan.referrer.unwrap_or(object);
+    }
+    object
+}
