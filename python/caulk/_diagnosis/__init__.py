@@ -1,0 +1,16 @@
+"""From the ledger's trends to findings: a verdict, a holder and a line to change.
+
+diagnoser   asks for a search when there is something to explain, and gathers the findings
+trends      `leak`, `growing` and `filling`, for blocks
+leftovers   `held` and `garbage`
+heap        autograd nodes and Python objects, which no allocator hook sees
+hoards      the holder of much of a memory that runs out before there is any trend
+structures  Python objects by variable, for DataLoader workers
+reading     what the source says of a holder: its `bounds` and its `fixes`
+uses        where the source touches a holder
+source      the user's files, parsed
+"""
+
+from caulk._diagnosis.diagnoser import Diagnoser
+
+__all__ = ["Diagnoser"]

@@ -1,0 +1,138 @@
+"""Decides when a search is worth its time, and gathers the findings."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+from caulk._diagnosis.common import Ids, Request
+from caulk._diagnosis.heap import Heap
+from caulk._diagnosis.hoards import hoards
+from caulk._diagnosis.leftovers import Leftovers
+from caulk._diagnosis.reading import Reader
+from caulk._diagnosis.timeline import Timeline
+from caulk._diagnosis.trends import Trends
+from caulk._holders.budget import search_seconds
+from caulk._holders.search import Question, collector_paused, search
+from caulk._native import ledger
+from caulk._process.sample import ProcessSample
+from caulk._report.findings import VERDICTS, Finding
+
+_BLOCKS_PER_SECOND = 20_000  # How many a search is asked about, for each second of its budget.
+_MOST_QUERIES = 8
+_SAVED_SEARCHES = 6
+_SHARE_OF_JOB = 0.01
+
+
+class _Allowance:
+    """Searches may take a few budgets at once, and then one hundredth of the job's time."""
+
+    def __init__(self) -> None:
+        self._most = _SAVED_SEARCHES * search_seconds()
+        self._seconds = self._most
+        self._filled_at = time.monotonic()
+
+    def permits(self, request: Request) -> bool:
+        now = time.monotonic()
+        self._seconds = min(self._seconds + _SHARE_OF_JOB * (now - self._filled_at), self._most)
+        self._filled_at = now
+        # Refreshing what is known must leave enough for something new.
+        return self._seconds >= (0 if request.urgent else self._most * 3 / 4) or not self._most
+
+    def spend(self, seconds: float) -> None:
+        self._seconds -= seconds
+
+
+class Diagnoser:
+    def __init__(self) -> None:
+        self._timeline = Timeline()
+        self._reader = Reader()
+        self._allowance = _Allowance()
+        self._ids = Ids()
+        self._trends = Trends(self._timeline, self._reader, self._ids)
+        self._leftovers = Leftovers(self._timeline, self._reader, self._ids)
+        self._heap = Heap(self._timeline, self._reader, self._ids)
+
+    def close_epoch(
+        self, epoch: ledger.Epoch, sample: ProcessSample, *, steps: int = 0, window: bool = False
+    ) -> list[Finding]:
+        """All the findings that stand. `steps` is zero if unknown; a `window` is no true epoch."""
+        self._timeline.record(epoch, steps, window=window)
+        trends = self._trends.request(epoch)
+        if epoch.final:
+            # The script's locals may have died, so only what is new is worth a search.
+            trends, leftovers, heap = trends if trends and trends.urgent else None, None, None
+        else:
+            leftovers, heap = self._leftovers.request(epoch), self._heap.request(epoch, sample)
+        if any(request and self._allowance.permits(request) for request in (trends, leftovers, heap)):
+            started = time.thread_time()
+            with collector_paused(), self._reader.open():
+                self._explain(trends, leftovers, heap)
+            self._allowance.spend(time.thread_time() - started)
+        return self._findings()
+
+    def explain_now(self, memory: str, *, rising: bool = False) -> list[Finding]:
+        """The findings that stand, after a look for what is held or garbage in a memory that is short.
+
+        If it is known to have been `rising` step after step, its main holder may be called a leak too.
+        """
+        if memory not in ledger.live_bytes():
+            return self._findings()
+        with collector_paused(), self._reader.open():
+            question = self._question([Request(urgent=True, lines={memory: None})])
+            answer = search(replace(question, epoch=question.epoch + 1))
+            self._leftovers.absorb(answer, at_once=True)
+            findings = self._findings()
+            if rising and not any(each.memory == memory and each.verdict == "leak" for each in findings):
+                return hoards(answer, memory, self._reader, self._ids) + findings
+            return findings
+
+    def _explain(self, trends: Request | None, leftovers: Request | None, heap: Request | None) -> None:
+        question = self._question([request for request in (trends, leftovers, heap) if request])
+        seconds = search_seconds()
+        if trends and trends.trails and not leftovers and not heap:
+            started = time.thread_time()
+            answer = search(replace(question, trails=trends.trails), seconds / 2)
+            if self._trends.is_answered_by(answer):
+                self._trends.absorb(answer)
+                return
+            seconds -= time.thread_time() - started
+        answer = search(question, seconds)
+        if trends:
+            self._trends.absorb(answer)
+        if trends or leftovers:
+            self._leftovers.absorb(answer)
+        if heap:
+            self._heap.absorb(answer)
+
+    def _question(self, requests: Sequence[Request]) -> Question:
+        wanted: dict[str, set[int] | None] = {}
+        for request in requests:
+            for memory, lines in request.lines.items():
+                known = wanted.get(memory, set())
+                wanted[memory] = None if lines is None or known is None else known | lines
+        limit = max(round(_BLOCKS_PER_SECOND * search_seconds() / max(len(wanted), 1)), 1000)
+        return Question(
+            blocks={memory: _live_blocks(memory, lines, limit) for memory, lines in wanted.items()},
+            epoch=self._timeline.now,
+            sequence_ends=self._timeline.sequence_ends(),
+            census=self._heap.counts if any(request.census for request in requests) else None,
+        )
+
+    def _findings(self) -> list[Finding]:
+        findings = self._trends.findings() + self._leftovers.findings() + self._heap.findings()
+        return sorted(
+            findings, key=lambda each: (VERDICTS.index(each.verdict), -each.bytes_per_epoch, -each.bytes)
+        )
+
+
+def _live_blocks(memory: str, lines: set[int] | None, limit: int) -> list[ledger.Block]:
+    """The ledger gives the largest, so a line that others crowd out is asked for again."""
+    blocks = latest = ledger.live_blocks(memory, lines, limit)
+    for _ in range(_MOST_QUERIES):
+        lines = (lines or set()) - {block.line for block in latest}
+        if len(latest) < limit or not lines:
+            break
+        limit = max(limit // 2, 100)
+        latest = ledger.live_blocks(memory, lines, limit)
+        blocks = blocks + latest
+    return blocks

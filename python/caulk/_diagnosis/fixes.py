@@ -1,0 +1,341 @@
+"""Picks the line to change, and says how. Where the source leaves a choice open, there is no fix."""
+
+import ast
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from caulk._diagnosis.mechanisms import Mechanism
+from caulk._diagnosis.source import (
+    Function,
+    Loop,
+    Program,
+    Source,
+    arguments_of,
+    called_name,
+    last_name,
+    parameters,
+)
+from caulk._diagnosis.uses import Use, assignments, functions_named, place_of, uses_of
+from caulk._holders.values import Holder, Step, spell
+from caulk._native.ledger import Frame
+from caulk._report.findings import Fix
+
+_VIEW_METHODS = {"narrow", "select", "diagonal", "split", "chunk", "unbind", "as_strided"}
+_SAME_STORAGE = {
+    "detach",
+    "squeeze",
+    "unsqueeze",
+    "view",
+    "reshape",
+    "flatten",
+    "cpu",
+    "to",
+    "numpy",
+    "float",
+}
+_NUMBERS = {"item", "tolist"}
+_CONVERSIONS = {"float", "int", "len", "str"}
+_DEEPEST_TRACE = 6
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Spot:
+    """A piece of source, with the value in it that advice is about."""
+
+    source: Source
+    node: ast.expr | ast.stmt
+    value: ast.expr | None = None
+
+    def fix(self, advice: str, method: str | None = None) -> Fix:
+        """With `method`, also suggests the line with that method called on the value."""
+        line = self.source.lines[self.node.lineno - 1]
+        value, suggestion = self.value, None
+        is_one_value = not isinstance(value, ast.Tuple | ast.List | ast.Dict | ast.Lambda)
+        if method and value and is_one_value and value.lineno == value.end_lineno == self.node.lineno:
+            raw = line.encode()  # Columns count bytes.
+            text = raw[value.col_offset : value.end_col_offset].decode()
+            if not isinstance(value, ast.Name | ast.Attribute | ast.Subscript | ast.Call):
+                text = f"({text})"
+            before, after = raw[: value.col_offset].decode(), raw[value.end_col_offset :].decode()
+            suggestion = f"{before}{text}.{method}(){after}".strip()
+        return Fix(
+            file=self.source.file,
+            line=self.node.lineno,
+            advice=advice,
+            source=line.strip(),
+            suggestion=suggestion,
+        )
+
+
+@dataclass(frozen=True)
+class Fixer:
+    holder: Holder
+    uses: Sequence[Use]
+    program: Program
+    frames: Sequence[Frame]  # Of the stacks that allocated what it holds.
+    scalar: bool  # Whether it holds single numbers.
+    of_tensors: bool
+
+    def fix(self, mechanism: Mechanism) -> Fix | None:
+        match mechanism:
+            case "create_graph":
+                advice = "use torch.autograd.grad(..., create_graph=True), or set .grad to None afterwards"
+                return self._at_call("create_graph", _creates_graph, advice)
+            case "cycle":
+                advice = "restart the loader instead, in a generator: while True: yield from loader"
+                return self._at_call("cycle", lambda call: called_name(call) == "cycle", advice)
+            case "hook":
+                advice = "register the hook once, or call remove() on its handle"
+                return self._at_call("register_", self._registers_hook, advice)
+            case "lru_cache":
+                return self._cache_fix()
+        store = self._store(mechanism)
+        if store is None:
+            return None
+        spot = Spot(store.source, store.node, store.value)
+        match mechanism:
+            case "saved" | "graph":
+                return self._graph_fix(store, has_saved=mechanism == "saved")
+            case "view":
+                advice = "clone the view, so that the rest of its storage can be freed"
+                is_array = (self.holder.steps + self.holder.tail)[-1].value == "numpy.ndarray"
+                view = self._view_behind(spot, _DEEPEST_TRACE) or spot
+                return (
+                    view.fix(advice.replace("clone", "copy"), "copy")
+                    if is_array
+                    else view.fix(advice, "clone")
+                )
+            case "traceback":
+                return spot.fix(
+                    "keep the text, traceback.format_exc(): an exception keeps its frames' variables"
+                )
+            case "ctx":
+                return spot.fix(
+                    "use ctx.save_for_backward(): a tensor on ctx and its own graph keep each other"
+                )
+            case "concatenation":
+                return spot.fix(f"keep only as much of {self._name()} as is used, or start it afresh")
+        return self._collection_fix(store)
+
+    def _name(self) -> str:
+        named = [index for index, step in enumerate(self.holder.steps) if step.name.isidentifier()]
+        steps = self.holder.steps[named[-1] :] if named else self.holder.steps
+        return steps[0].name + spell(steps[1:]) if named else spell(steps)
+
+    def _store(self, mechanism: Mechanism) -> Use | None:
+        stores = [use for use in self.uses if use.action in ("add", "set", "accumulate")]
+        if self.holder.growth != "collection":
+            # A value that is carried in another variable and put back: `self.state = state`.
+            binds = [
+                use for use in self.uses if use.action == "bind" and _is_repeated(Spot(use.source, use.node))
+            ]
+            stores = [use for use in stores if use.action != "add"] or binds
+        if self.of_tensors:
+            harmless = _NUMBERS | ({"detach", "numpy"} if mechanism in ("saved", "graph") else set())
+            stores = [use for use in stores if not _is_harmless(use.value, harmless)]
+        return self._only(stores, lambda use: Spot(use.source, use.node))
+
+    def _only(self, found: Iterable[T], spot_of: Callable[[T], Spot]) -> T | None:
+        """The one line among those found, or else the one that the evidence singles out."""
+        candidates = list(found)
+        for test in (self._is_on_stack, _is_repeated, self._is_beside_stack):
+            candidates = [each for each in candidates if test(spot_of(each))] or candidates
+        lines = {(spot.source.file, spot.node.lineno) for spot in map(spot_of, candidates)}
+        return candidates[0] if len(lines) == 1 else None
+
+    def _is_on_stack(self, spot: Spot) -> bool:
+        lines = range(spot.node.lineno, (spot.node.end_lineno or spot.node.lineno) + 1)
+        return any(frame.file == spot.source.file and frame.line in lines for frame in self.frames)
+
+    def _is_beside_stack(self, spot: Spot) -> bool:
+        around = next(
+            (each for each in spot.source.ancestors(spot.node) if isinstance(each, Loop | Function)), None
+        )
+        return around is not None and self._is_on_stack(Spot(spot.source, around))
+
+    def _calls(self, word: str, test: Callable[[ast.Call], bool]) -> list[Spot]:
+        sources = self.program.mentioning(word)
+        return [
+            Spot(s, node) for s in sources for node in s.nodes if isinstance(node, ast.Call) and test(node)
+        ]
+
+    def _at_call(self, word: str, test: Callable[[ast.Call], bool], advice: str) -> Fix | None:
+        calls = self._calls(word, test)
+        own_lines = {use.node.lineno for use in self.uses}
+        spot = self._only(
+            [call for call in calls if call.node.lineno in own_lines] or calls, lambda spot: spot
+        )
+        return spot.fix(advice) if spot else None
+
+    def _registers_hook(self, call: ast.Call) -> bool:
+        steps = self.holder.steps + self.holder.tail
+        is_forward = any("forward" in step.name and step.name.endswith("_hooks") for step in steps)
+        name = called_name(call)
+        return bool(re.fullmatch(r"register_\w*hook", name)) and ("forward" in name) == is_forward
+
+    def _cache_fix(self) -> Fix | None:
+        container = self.holder.container
+        advice = "give the cache a maxsize"
+        if container and container.keys == "tensor":
+            advice = "remove the cache: tensors hash by identity, so each new one is a new entry"
+        steps = self.holder.steps + self.holder.tail
+        name = next(step.name for step in steps if step.value == "functools._lru_cache_wrapper")
+        spots = [
+            Spot(source, decorator)
+            for source, function in functions_named(name, self.program)
+            for decorator in getattr(function, "decorator_list", ())
+            if "cache" in ast.unparse(decorator)
+        ]
+        spots += [Spot(use.source, use.node) for use in self.uses if use.action in ("bind", "accumulate")]
+        return spots[0].fix(advice) if len(spots) == 1 else None
+
+    def _graph_fix(self, store: Use, *, has_saved: bool) -> Fix:
+        spot = self._caller(store) or Spot(store.source, store.node, store.value)
+        if any(isinstance(target, ast.Tuple) for target in getattr(spot.node, "targets", ())):
+            name = self._name()
+            return spot.fix(f"detach {name} after each step, or it keeps the graph of every step before")
+        carries_itself = spot.value is not None and store.place.occurs_in(spot.value, spot.source)
+        method = "item" if self.scalar and not carries_itself else "detach"
+        advice = f"store it with .{method}(), so that its graph is not kept"
+        if has_saved and self.scalar:
+            advice += "; if no backward follows, compute it under torch.no_grad()"
+        return spot.fix(advice, method)
+
+    def _caller(self, store: Use) -> Spot | None:
+        """A meter that stores its argument is not at fault. The call that passes it a graph is."""
+        function = store.source.function_of(store.node)
+        names = (
+            {node.id for node in ast.walk(store.value) if isinstance(node, ast.Name)}
+            if store.value
+            else set()
+        )
+        is_argument = isinstance(store.value, ast.Name | ast.BinOp)
+        if function is None or isinstance(function, ast.Lambda) or not is_argument:
+            return None
+        stored = [name for name in parameters(function) if name in names - {"self", store.place.name}]
+        receivers = {step.name for step in self.holder.steps} | {""}
+        is_method = store.source.class_of(function) is not None
+
+        def is_its_call(call: ast.Call) -> bool:
+            receiver = call.func.value if isinstance(call.func, ast.Attribute) and is_method else None
+            while isinstance(receiver, ast.Subscript):
+                receiver = receiver.value
+            argument = arguments_of(call, function).get(stored[0])
+            is_ours = receiver is None or last_name(receiver) in receivers
+            return called_name(call) == function.name and is_ours and argument is not None
+
+        spots = [
+            replace(spot, value=spot.source.chosen(arguments_of(spot.node, function)[stored[0]]))
+            for spot in (self._calls(function.name, is_its_call) if stored else ())
+            if isinstance(spot.node, ast.Call)
+        ]
+        return self._only(
+            (spot for spot in spots if not _is_harmless(spot.value, _NUMBERS | {"detach"})), lambda s: s
+        )
+
+    def _view_behind(self, spot: Spot, depth: int) -> Spot | None:
+        """Follows a stored value back to where the view is cut."""
+        source, earlier = spot.source, []
+        value = source.chosen(spot.value) if spot.value and depth else None
+        function = source.function_of(spot.node)
+        match value:
+            case ast.Subscript():
+                return replace(spot, value=value)
+            case ast.Call(ast.Attribute(_, method)) if method in _VIEW_METHODS:
+                return replace(spot, value=value)
+            case ast.Call(ast.Attribute(receiver, method)) if method in _SAME_STORAGE:
+                earlier = [replace(spot, value=receiver)]
+            case ast.Tuple(parts) | ast.List(parts) | ast.Dict(_, parts):
+                earlier = [replace(spot, value=part) for part in parts]
+            case ast.Call():
+                earlier = [
+                    Spot(home, node, node.value)
+                    for home, callee in functions_named(called_name(value), self.program)
+                    for node in home.live(callee)
+                    if isinstance(node, ast.Return)
+                ]
+            case ast.Name(name):
+                earlier = [
+                    Spot(source, node, assigned)
+                    for node in source.live(function or source.tree)
+                    if isinstance(node, ast.stmt) and node.lineno < spot.node.lineno
+                    for target, assigned in assignments(node)
+                    if last_name(target) == name
+                ][-1:]
+        views = [view for each in earlier if (view := self._view_behind(each, depth - 1))]
+        return views[0] if len(views) == 1 else None
+
+    def _collection_fix(self, store: Use) -> Fix:
+        name, last = self._name(), self.holder.steps[-1]
+        if shared := self._shared_definition(last):
+            if last.kind == "default":
+                return shared.fix(f"make {name} default to None: every call shares this one value")
+            return shared.fix(f"make {name} in __init__: every instance shares this one value")
+        spot = Spot(store.source, store.node)
+        if self.holder.growth == "chain":
+            return spot.fix("drop the link to the entry before, or keep only the last few")
+        if self.holder.container and self.holder.container.keys == "tensor":
+            return spot.fix(f"key {name} by value and bound it: tensors hash by identity, so it never hits")
+        if store.action == "set":
+            return spot.fix(f"bound {name}: delete entries once they are used, or evict the oldest")
+        if any(use.action == "remove" for use in self.uses) or last.name == "queue":
+            return spot.fix(f"bound {name}, or empty it as fast as it is filled")
+        return spot.fix(f"clear {name} once it is used, or keep only the last entries with deque(maxlen=...)")
+
+    def _shared_definition(self, step: Step) -> Spot | None:
+        if step.kind == "default" and step.scope and (source := self.program.source(step.scope.file)):
+            function = source.function_at(step.scope.function, step.scope.line)
+            return Spot(source, function) if function else None
+        if step.kind == "class attribute":
+            for source in self.program.mentioning(step.name):
+                for node in source.nodes:
+                    around = next(source.ancestors(node), None)
+                    is_own = isinstance(around, ast.ClassDef) and around.name == step.owners[0]
+                    if is_own and any(last_name(target) == step.name for target, _ in assignments(node)):
+                        # `Class.name` in the store shows that the sharing is meant.
+                        on_self = any(ast.unparse(use.node).startswith("self.") for use in self.uses)
+                        return Spot(source, node) if on_self and isinstance(node, ast.stmt) else None
+        return None
+
+
+def closing_line(cycle: Sequence[Step], program: Program) -> Fix | None:
+    """The store that points back, and so closes a cycle."""
+    spots = []
+    for step in cycle:
+        place = place_of([step], program) if step.kind == "attribute" else None
+        for use in uses_of(place, program) if place else ():
+            mentions_self = use.value is not None and any(
+                last_name(each) == "self" for each in ast.walk(use.value)
+            )
+            if use.action in ("bind", "add", "set") and mentions_self:
+                spots.append(Spot(use.source, use.node))
+    if len({spot.node for spot in spots}) != 1:
+        return None
+    return spots[0].fix("make this a weak reference (weakref.proxy), or set it to None when done")
+
+
+def _creates_graph(call: ast.Call) -> bool:
+    flags = [keyword.value for keyword in call.keywords if keyword.arg == "create_graph"]
+    return called_name(call) == "backward" and any(
+        getattr(flag, "value", True) is not False for flag in flags
+    )
+
+
+def _is_harmless(value: ast.expr | None, methods: set[str]) -> bool:
+    if isinstance(value, ast.Call):
+        return called_name(value) in (_CONVERSIONS if isinstance(value.func, ast.Name) else methods)
+    return isinstance(value, ast.Constant)
+
+
+def _is_repeated(spot: Spot) -> bool:
+    """False for what runs once: outside any loop, in a constructor, in `main` or at the top of a file."""
+    for around in spot.source.ancestors(spot.node):
+        if isinstance(around, Loop):
+            return True
+        if isinstance(around, Function):
+            return getattr(around, "name", "") not in ("__init__", "main")
+    return False

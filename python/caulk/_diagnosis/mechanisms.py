@@ -1,0 +1,78 @@
+"""Why a holder keeps memory, which decides the advice."""
+
+from itertools import pairwise
+from typing import Literal
+
+from caulk._holders.values import Holder, Holding, Step
+
+Mechanism = Literal[
+    "create_graph",  # `.grad` has a graph, which leads back to its tensor.
+    "hook",  # Hooks are registered again and again.
+    "cycle",  # `itertools.cycle`
+    "lru_cache",
+    "traceback",
+    "ctx",  # An attribute of a custom function's context.
+    "saved",  # A graph keeps tensors for a backward that never ran.
+    "graph",  # Only the nodes of a graph are left.
+    "view",  # Small views keep large storages.
+    "concatenation",  # One tensor is replaced by a larger one.
+    "collection",
+]
+
+_LEAST_VIEWED_BLOCK = 2048  # Below this, the rounding of blocks looks like a view.
+
+
+def mechanism_of(holder: Holder, holding: Holding | None = None, *, is_growing: bool = False) -> Mechanism:
+    steps = holder.steps + holder.tail
+    names = [step.name for step in steps]
+    classes = {step.value for step in steps}
+    if names[-2:] == ["grad", "grad_fn"] or (holder.origin == "unnamed" and holding and holding.has_loop):
+        return "create_graph"
+    if hook_table(holder) is not None:
+        return "hook"
+    if "itertools.cycle" in classes:
+        return "cycle"
+    if "functools._lru_cache_wrapper" in classes:
+        return "lru_cache"
+    if "builtins.traceback" in classes:
+        return "traceback"
+    if holder.origin == "unnamed" and any("FunctionCtx" in step.owners for step in steps):
+        return "ctx"
+    if holding and names[-1] == "grad_fn":
+        return "saved" if holding.saved > 512 * max(len(holding.blocks), 1) else "graph"
+    if is_growing:
+        return "concatenation"
+    if holding and is_small_view(holding):
+        return "view"
+    return "collection"
+
+
+def is_small_view(holding: Holding) -> bool:
+    direct = sum(block.bytes for _, block in holding.blocks) - holding.saved
+    return direct > _LEAST_VIEWED_BLOCK * len(holding.blocks) and 0 < 4 * holding.visible <= direct
+
+
+def hook_table(holder: Holder) -> Step | None:
+    """The table of hooks, if that is what gains entries."""
+    steps = holder.steps + holder.tail
+    for step, after in pairwise(steps):
+        if step.name.startswith("_") and step.name.endswith("_hooks") and after.kind == "entry":
+            return step
+    return None
+
+
+def via(mechanism: Mechanism, holder: Holder) -> str | None:
+    """Follows the holder in a sentence."""
+    if mechanism == "collection":
+        kinds = {step.kind for step in holder.steps[-1:]}
+        shared = "a class attribute, which all instances share" if "class attribute" in kinds else None
+        return "a default argument, which all calls share" if "default" in kinds else shared
+    return {
+        "create_graph": "a gradient whose graph leads back to it",
+        "cycle": "where itertools.cycle saves all that it has yielded",
+        "lru_cache": "in its lru_cache",
+        "traceback": "through the frames of a traceback",
+        "saved": "through its autograd graph",
+        "graph": "through its autograd graph",
+        "view": "as small views of large storages",
+    }.get(mechanism)

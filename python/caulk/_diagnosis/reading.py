@@ -1,0 +1,164 @@
+"""Reads the user's source about a holder, once, and remembers what it said."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from caulk._diagnosis.bounds import Bound, own_bound, written_bound
+from caulk._diagnosis.fixes import Fixer, closing_line
+from caulk._diagnosis.mechanisms import Mechanism, mechanism_of, via
+from caulk._diagnosis.source import Loop, Program
+from caulk._diagnosis.uses import Use, place_of, uses_of
+from caulk._holders.objects import is_users
+from caulk._holders.roots import running_lines
+from caulk._holders.values import Holder, Holding, Step, spell
+from caulk._native.ledger import Frame
+from caulk._report.findings import Fix
+
+_MOST_READINGS = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    holder: str | None  # As the report spells it. None if no name leads there.
+    via: str | None
+    mechanism: Mechanism
+    fix: Fix | None
+    bound: Bound | None
+    accumulates: bool  # Whether the source makes its new value from its old one.
+
+    def bound_in(self, *, window: bool) -> Bound | None:
+        return None if self.bound is None or (self.bound.only_in_windows and not window) else self.bound
+
+
+class Reader:
+    def __init__(self) -> None:
+        self._readings: dict[tuple[object, ...], Reading] = {}
+        self._program: Program | None = None
+
+    @contextmanager
+    def open(self) -> Iterator[None]:
+        """Parsed files are shared for this long."""
+        try:
+            yield
+        finally:
+            self._program = None
+
+    def read(
+        self,
+        holder: Holder,
+        holding: Holding | None = None,
+        frames: Sequence[Frame] = (),
+        *,
+        is_growing: bool = False,
+    ) -> Reading:
+        mechanism = mechanism_of(holder, holding, is_growing=is_growing)
+        # A limit that the source gives is believed only until the holder is far past it.
+        magnitude = holder.container.entries.bit_length() if holder.container else 0
+        key = (holder.path, holder.steps[0].scope, holder.growth, mechanism, magnitude)
+        if key not in self._readings:
+            if len(self._readings) >= _MOST_READINGS:
+                self._readings.clear()
+            self._readings[key] = _read(holder, holding, mechanism, frames, self._program_for(holder, frames))
+        reading = self._readings[key]
+        return replace(reading, bound=own_bound(holder) or reading.bound)
+
+    def read_cycle(self, holder: Holder) -> Fix | None:
+        return closing_line(holder.cycle, self._program_for(holder, ()))
+
+    def is_in_running_loop(self, holder: Holder, frames: Sequence[Frame]) -> bool:
+        """Whether one of these lines belongs to a loop that has not ended."""
+        program = self._program_for(holder, frames)
+        for file, running in running_lines():
+            source = program.source(file)
+            for loop in (node for node in source.nodes if isinstance(node, Loop)) if source else ():
+                lines = range(loop.lineno, (loop.end_lineno or loop.lineno) + 1)
+                if running in lines and any(frame.file == file and frame.line in lines for frame in frames):
+                    return True
+        return False
+
+    def _program_for(self, holder: Holder, frames: Sequence[Frame]) -> Program:
+        if self._program is None:
+            steps = holder.steps + holder.tail + holder.cycle
+            files = [step.scope.file for step in steps if step.scope] + [
+                f for step in steps for f in step.files
+            ]
+            self._program = Program(files + [frame.file for frame in frames])
+        return self._program
+
+
+def _read(
+    holder: Holder, holding: Holding | None, mechanism: Mechanism, frames: Sequence[Frame], program: Program
+) -> Reading:
+    uses = _uses(holder, program)
+    if holding and holding.rivals and not _carries(holder, uses):
+        # `x = embed(batch) + hidden` leads to every earlier step too, but only `hidden` is carried on.
+        carriers = [
+            (rival, found) for rival in holding.rivals if _carries(rival, found := _uses(rival, program))
+        ]
+        if carriers:
+            holder, uses = carriers[0]
+    fixer = Fixer(
+        holder, uses, program, frames, bool(holding and holding.scalar), of_tensors=holding is not None
+    )
+    fix = fixer.fix(mechanism)
+    return Reading(
+        holder=_spelling(holder, mechanism, fix),
+        via=via(mechanism, holder),
+        mechanism=mechanism,
+        fix=fix,
+        bound=written_bound(holder, uses, program),
+        accumulates=any(use.action == "accumulate" for use in uses),
+    )
+
+
+def _uses(holder: Holder, program: Program) -> list[Use]:
+    """Of the holder; or if nothing stores there, of what is in it or of a library's object around it."""
+    steps = holder.steps
+    places = [steps]
+    places += [steps + holder.tail[:length] for length in range(1, len(holder.tail))]
+    while len(steps) > 1 and steps[-1].kind == "attribute" and not steps[-1].files:
+        steps = steps[:-1]
+        places.append(steps)
+    first: list[Use] = []
+    for each in places:
+        place = place_of(each, program)
+        uses = uses_of(place, program) if place else []
+        if any(use.action in ("add", "set", "accumulate") for use in uses):
+            return uses
+        first = first or uses
+    return first
+
+
+def _carries(holder: Holder, uses: Sequence[Use]) -> bool:
+    """Whether the variable outlives a step, and is not simply computed afresh in each."""
+    return len(holder.steps) > 1 or any(use.action in ("accumulate", "set") for use in uses)
+
+
+def _spelling(holder: Holder, mechanism: Mechanism, fix: Fix | None) -> str | None:
+    steps = holder.steps + holder.tail
+    if mechanism in ("cycle", "lru_cache"):  # Their entries have no syntax.
+        steps = holder.steps
+    if holder.origin != "unnamed":
+        return spell(steps)
+    if mechanism == "cycle":
+        return _cycle_call(fix)
+    # No variable leads there, so begin at the first thing that the user wrote.
+    start = next((index for index, step in enumerate(steps) if _is_written(step)), None)
+    if start is None:
+        return None
+    first = steps[start]
+    owner = "" if first.scope else "ctx" if "FunctionCtx" in first.owners else first.owners[0]
+    return owner + spell(steps[start:])
+
+
+def _is_written(step: Step) -> bool:
+    from_user = step.scope is not None and is_users(step.scope.file)
+    return from_user or bool(step.files) or "FunctionCtx" in step.owners
+
+
+def _cycle_call(fix: Fix | None) -> str:
+    """A `for` loop's own iterator has no name but the call that made it."""
+    call = re.search(r"[\w.]*\bcycle\([^()]*\)", fix.source or "") if fix else None
+    return call.group() if call else "itertools.cycle(...)"

@@ -1,0 +1,87 @@
+"""Python objects by variable, with their CPU tensors and NumPy arrays.
+
+This needs no ledger, so it also works inside a DataLoader worker. The walk writes to few objects, so it
+copies few of the pages that a forked worker shares.
+"""
+
+from dataclasses import dataclass
+
+from caulk._diagnosis.fixes import Spot
+from caulk._diagnosis.reading import Reader
+from caulk._diagnosis.source import Program
+from caulk._diagnosis.uses import place_of, uses_of
+from caulk._holders.census import Counts
+from caulk._holders.search import collector_paused, weigh
+from caulk._holders.values import Holder, Mass, spell
+from caulk._report.findings import Fix
+
+_MOST_STRUCTURES = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Structure:
+    holder: str
+    bytes: int
+    objects: int
+    gained: int = 0  # Bytes, since the last count.
+    bounded: bool = False
+    fix: Fix | None = None
+
+
+def largest_structures(advice: str = "") -> list[Structure]:
+    """The user's largest, largest first. Each `fix` is the line that builds it, with this advice."""
+    with collector_paused():
+        masses = _users(weigh()[1])
+        program = Program(step.scope.file for mass in masses for step in mass.holder.steps if step.scope)
+        return [
+            Structure(
+                holder=spell(mass.holder.steps),
+                bytes=mass.bytes,
+                objects=mass.objects,
+                fix=_building_line(mass.holder, program, advice),
+            )
+            for mass in masses
+        ]
+
+
+class GrowthCensus:
+    """Names the containers that gain entries between one count and the next."""
+
+    def __init__(self) -> None:
+        self._counts: Counts = {}
+        self._reader = Reader()
+
+    def take(self) -> list[Structure]:
+        """Fastest first, and none the first time. Each `fix` is the line that stores into it."""
+        with collector_paused(), self._reader.open():
+            self._counts, grown = weigh(self._counts)
+            masses = [mass for mass in grown if mass.holder.growth == "collection"][:_MOST_STRUCTURES]
+            readings = [self._reader.read(mass.holder) for mass in masses]
+        return [
+            Structure(
+                holder=reading.holder or mass.holder.path,
+                bytes=mass.bytes,
+                objects=mass.objects,
+                gained=mass.gained,
+                bounded=reading.bound_in(window=False) is not None,
+                fix=reading.fix,
+            )
+            for mass, reading in zip(masses, readings, strict=True)
+        ]
+
+
+def _users(masses: list[Mass]) -> list[Mass]:
+    """In a spawned worker, the data set is a variable of torch's loop."""
+    return [
+        mass
+        for mass in masses
+        if mass.holder.origin == "user" or any(step.files for step in mass.holder.steps)
+    ][:_MOST_STRUCTURES]
+
+
+def _building_line(holder: Holder, program: Program, advice: str) -> Fix | None:
+    place = place_of(holder.steps, program)
+    uses = uses_of(place, program) if place else []
+    builds = [use for use in uses if use.action in ("add", "set")]
+    builds = builds or [use for use in uses if use.action == "bind" and use.place == place]
+    return Spot(builds[0].source, builds[0].node).fix(advice) if len(builds) == 1 else None

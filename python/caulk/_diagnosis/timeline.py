@@ -1,0 +1,57 @@
+"""The last few epochs: how long each was, and where autograd's numbering stood at its end."""
+
+from collections import deque
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from caulk._holders.tensors import next_sequence_number
+from caulk._native.ledger import Epoch
+
+_REMEMBERED = 32
+
+
+class _Past(NamedTuple):
+    epoch: int
+    length: float
+    sequence_end: int
+
+
+class Timeline:
+    def __init__(self) -> None:
+        self.now = 0
+        self.length = 1.0  # The work done in the last epoch, in the ledger's unit.
+        self.clock = 0.0  # The work done so far.
+        self.steps = 0  # In the last epoch; zero if unknown.
+        self.window = False
+        self._past: deque[_Past] = deque(maxlen=_REMEMBERED)
+
+    def record(self, epoch: Epoch, steps: int, *, window: bool) -> None:
+        if window != self.window and self._past:  # Lengths are now in another unit.
+            self._past = deque([self._past[-1]._replace(length=epoch.length)], maxlen=_REMEMBERED)
+        self.now, self.length, self.steps, self.window = epoch.index, epoch.length, steps, window
+        self.clock += epoch.length
+        # Numbers are per thread, so an epoch that another thread closes seems to have made no nodes.
+        end = max(next_sequence_number() or 0, self._past[-1].sequence_end if self._past else 0)
+        self._past.append(_Past(epoch.index, epoch.length, end))
+
+    def sequence_ends(self) -> list[int]:
+        return [past.sequence_end for past in self._past] or [0]
+
+    def pace(self, amounts: Mapping[int, float], first: int, last: int) -> float:
+        """The amounts of these epochs, as an amount per epoch as long as the last."""
+        # The oldest epoch is set-up, or stands for all before it.
+        chosen = [past for past in list(self._past)[1:] if first <= past.epoch <= last]
+        work = sum(past.length for past in chosen)
+        return sum(amounts.get(past.epoch, 0) for past in chosen) / work * self.length if work else 0.0
+
+    def is_slowing(self, amounts: Mapping[int, float]) -> bool:
+        """Whether the later half of the last eight epochs added clearly less than the earlier half."""
+        recent = [past for past in list(self._past)[-8:] if past.epoch >= min(amounts, default=self.now)]
+        half = len(recent) // 2
+        if not half:
+            return False
+        early, late = (
+            sum(amounts.get(past.epoch, 0) for past in part) / sum(past.length for past in part)
+            for part in (recent[:half], recent[-half:])
+        )
+        return late < 0.8 * early
