@@ -83,6 +83,7 @@ impl Ledger {
         figures.live += Tally::one(bytes);
         figures.young += Tally::one(bytes);
         figures.born += Tally::one(bytes);
+        figures.shrank |= bytes < figures.largest;
         figures.smallest = figures.smallest.min(bytes);
         figures.largest = figures.largest.max(bytes);
         self.live += bytes;

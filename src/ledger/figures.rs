@@ -54,6 +54,8 @@ pub struct Figures {
     pub smallest: u64,
     /// The size of the largest block born in this epoch, or 0.
     pub largest: u64,
+    /// Whether a block was smaller than one born before it at the same site in this epoch.
+    pub shrank: bool,
 }
 
 impl Figures {
@@ -68,6 +70,7 @@ impl Figures {
             floor: live.bytes,
             smallest: u64::MAX,
             largest: 0,
+            shrank: false,
         }
     }
 
@@ -110,5 +113,6 @@ impl LineFigures {
         total.floor += figures.floor;
         total.smallest = total.smallest.min(figures.smallest);
         total.largest = total.largest.max(figures.largest);
+        total.shrank |= figures.shrank;
     }
 }

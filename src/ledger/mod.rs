@@ -13,3 +13,6 @@ mod trends;
 pub use counters::{Birth, Ledger, Statement};
 pub use figures::{Figures, LineFigures};
 pub use trends::{Moment, Trend, Trends, Verdict};
+
+#[cfg(test)]
+mod tests;

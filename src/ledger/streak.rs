@@ -11,10 +11,12 @@ const CLEAR_RISES: usize = 3;
 const NOISY_RISES: usize = 8;
 /// A rise is clear unless this many times more old bytes died in its epoch.
 const NOISY_TURNOVER: u64 = 4;
-/// Enlargement is clear when an epoch shows it over this many blocks.
-const CLEAR_REPLACEMENTS: u64 = 8;
+/// Enlargement is clear when an epoch makes this many blocks, none smaller than the one before.
+const CLEAR_REPLACEMENTS: u64 = 3;
 /// Rates within this ratio are the same rate, which noise does not produce.
-const SAME_RATE: f64 = 1.1;
+const SAME_RATE: f64 = 1.02;
+/// Epochs within this ratio are of the same length.
+const SAME_LENGTH: f64 = 1.1;
 /// A rise whose rate falls by this ratio over three epochs is levelling off.
 const FADING: f64 = 2.0;
 /// A trend whose rate falls by this ratio at once has ended.
@@ -30,7 +32,8 @@ pub struct Evidence {
     pub survived: u64,
     /// Bytes from earlier epochs that were freed in this one.
     pub died: u64,
-    pub born_blocks: u64,
+    /// How many blocks were born, if their sizes never went down.
+    pub blocks_in_order: u64,
     /// Whether blocks were replaced by larger ones.
     pub enlarged: bool,
 }
@@ -111,9 +114,10 @@ impl Streak {
     /// Whether the next rise should have come by now. A long trend may miss one.
     fn is_overdue(&self, now: Moment) -> bool {
         let (Some(standing), Some(last)) = (self.standing, self.recent.back()) else { return false };
-        let longest = self.recent.iter().map(|rise| rise.span).fold(0.0, f64::max);
-        let periods = if standing.rises as usize >= NOISY_RISES { 2.0 } else { 1.0 };
-        (now.clock - last.at.clock) * SAME_RATE >= periods * longest
+        let spans = || self.recent.iter().map(|rise| rise.span);
+        let is_long = standing.rises as usize >= NOISY_RISES;
+        let grace = if is_long { spans().fold(f64::INFINITY, f64::min) } else { 0.0 };
+        (now.clock - last.at.clock) * SAME_LENGTH >= spans().fold(0.0, f64::max) + grace
     }
 
     fn fall(&mut self, level: Tally) {
@@ -219,7 +223,7 @@ fn judge(rises: &[Rise]) -> Option<Verdict> {
         let clear = all(|rise| rise.evidence.died <= NOISY_TURNOVER * rise.bytes);
         (clear || even || long).then_some(Verdict::Leak)
     } else if all(|rise| rise.evidence.enlarged) {
-        let clear = all(|rise| rise.evidence.born_blocks >= CLEAR_REPLACEMENTS);
+        let clear = all(|rise| rise.evidence.blocks_in_order >= CLEAR_REPLACEMENTS);
         (clear || even || long).then_some(Verdict::Growing)
     } else {
         None

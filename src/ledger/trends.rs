@@ -77,7 +77,7 @@ impl History {
         let evidence = Evidence {
             survived: survived.bytes,
             died: figures.opening.bytes - survived.bytes,
-            born_blocks: figures.born.count,
+            blocks_in_order: if figures.shrank { 0 } else { figures.born.count },
             enlarged: self.is_enlarged(figures),
         };
         self.live.observe(now, figures.live, evidence);
@@ -96,8 +96,8 @@ impl History {
     /// Ragged batches end an epoch larger half of the time, but they dip on the way, and a cache does not.
     fn is_enlarged(&self, figures: &Figures) -> bool {
         let never_dipped = figures.floor >= figures.opening.bytes;
-        let all_larger = figures.smallest >= self.largest && figures.largest > self.largest;
-        (never_dipped || all_larger) && figures.live.mean_size() > figures.opening.mean_size()
+        let all_larger = figures.smallest >= self.largest;
+        (never_dipped || all_larger) && figures.largest > self.largest && figures.live.mean_size() > figures.opening.mean_size()
     }
 }
 
