@@ -97,7 +97,9 @@ impl History {
     fn is_enlarged(&self, figures: &Figures) -> bool {
         let never_dipped = figures.floor >= figures.opening.bytes;
         let all_larger = figures.smallest >= self.largest;
-        (never_dipped || all_larger) && figures.largest > self.largest && figures.live.mean_size() > figures.opening.mean_size()
+        (never_dipped || all_larger)
+            && figures.largest > self.largest
+            && figures.live.mean_size() > figures.opening.mean_size()
     }
 }
 

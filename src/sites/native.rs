@@ -2,6 +2,7 @@
 
 use std::ffi::{CStr, c_int, c_void};
 use std::mem::{MaybeUninit, take};
+use std::path::Path;
 use std::ptr;
 use std::sync::Arc;
 
@@ -44,24 +45,27 @@ fn frames_at(address: usize) -> Vec<Arc<Frame>> {
     if is_our_library && module.contains(".so") {
         return Vec::new();
     }
-    let unknown = |name: &str| frame(&module, 0, format!("{name}+{:#x}", address - base));
+    let frame = |function: &str, source: Option<(&str, u32)>| {
+        let role = roles::of_native(&module, source.map(|(file, _)| file), function);
+        Arc::new(match source {
+            Some((file, line)) => Frame { file: file.into(), line, function: function.into(), role },
+            None => {
+                // The offset, which `addr2line` takes, keeps two calls in one function apart.
+                let function = format!("{function} at +{:#x}", address - base).trim_start().into();
+                Frame { file: module.as_str().into(), line: 0, function, role }
+            }
+        })
+    };
     let mut frames = Vec::new();
     backtrace::resolve(address as *mut c_void, |symbol| {
-        let name = symbol.name().map(|name| format!("{name:#}")).unwrap_or_default();
-        frames.push(match (symbol.filename(), symbol.lineno()) {
-            (Some(file), Some(line)) => frame(&file.to_string_lossy(), line, name),
-            // The offset, which `addr2line` takes, keeps two calls in one function apart.
-            _ => unknown(&format!("{name} at ")),
-        });
+        let function = symbol.name().map(|name| format!("{name:#}")).unwrap_or_default();
+        let file = symbol.filename().map(Path::to_string_lossy);
+        frames.push(frame(&function, file.as_deref().zip(symbol.lineno())));
     });
     if frames.is_empty() {
-        frames.push(unknown(""));
+        frames.push(frame("", None));
     }
     frames
-}
-
-fn frame(file: &str, line: u32, function: String) -> Arc<Frame> {
-    Arc::new(Frame { file: file.into(), line, function: function.into(), role: roles::of_native(file, line) })
 }
 
 /// The path and load address of the executable or library that holds `address`.

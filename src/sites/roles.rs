@@ -42,11 +42,25 @@ pub fn of_python(file: &str, function: &str) -> Role {
     ROOTS.get().unwrap_or(NONE).role(file, function)
 }
 
-pub fn of_native(file: &str, line: u32) -> Role {
-    const SYSTEM: [&str; 6] =
-        ["/usr/include/", "/usr/lib", "/usr/local/include/", "/usr/local/lib", "/usr/local/cuda", "/rustc/"];
-    let is_system = SYSTEM.iter().any(|folder| file.starts_with(folder));
-    if line > 0 && !is_system { Role::User } else { Role::Framework }
+/// `module` is the executable or library, and `source` the file that its debug information names.
+pub fn of_native(module: &str, source: Option<&str>, function: &str) -> Role {
+    const SYSTEM: [&str; 7] = [
+        "/lib",
+        "/usr/lib",
+        "/usr/include/",
+        "/usr/local/lib",
+        "/usr/local/include/",
+        "/usr/local/cuda",
+        "/rustc/",
+    ];
+    let is_system = |path: &str| SYSTEM.iter().any(|folder| path.starts_with(folder));
+    if is_system(module) || source.is_some_and(is_system) || function.starts_with("std::") {
+        Role::Framework
+    } else if source.is_none() && module.contains(".so") {
+        Role::Package
+    } else {
+        Role::User
+    }
 }
 
 impl Roots {

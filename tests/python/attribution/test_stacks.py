@@ -5,10 +5,11 @@ import sys
 from pathlib import Path
 
 import pytest
+from attribution.marks import JOBS
 
 import caulk
 
-JOB = Path(__file__).parent / "jobs/stacks.py"
+JOB = JOBS / "stacks.py"
 PYTHONS = [sys.executable, *filter(None, os.environ.get("TEST_PYTHONS", "").split(os.pathsep))]
 
 START = """

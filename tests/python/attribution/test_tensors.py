@@ -1,16 +1,10 @@
 """Real torch's allocations reach the ledger, each charged to its line."""
 
-import re
-from pathlib import Path
-
 import pytest
+from attribution.marks import JOBS, marked_lines
 
-JOB = Path(__file__).parent / "jobs/tensors.py"
-LINES = {
-    mark[1]: number
-    for number, line in enumerate(JOB.read_text().splitlines(), 1)
-    if (mark := re.search(r"# at: (\w+)$", line))
-}
+JOB = JOBS / "tensors.py"
+LINES = marked_lines(JOB)
 KIB = 1024
 
 
