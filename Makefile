@@ -17,7 +17,7 @@ unexport CAULK
 # Without cached bytecode torch imports three times slower.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo library wheel format lint test test-rust test-install test-matrix $(TORCH_TESTS)
+.PHONY: demo library wheel format lint test test-rust test-install test-matrix bench bench-docs $(TORCH_TESTS)
 
 demo: $(INSTALLED) library
 	CAULK=1 CAULK_DIR=build/demo-reports $(BIN)/python examples/leaky_training.py
@@ -60,6 +60,12 @@ $(TORCH_TESTS): test-torch-%: build/torch-%/installed library
 
 test-matrix: $(UV) library
 	UV=$(UV) .ci/test-matrix $(ONLY)
+
+bench: $(INSTALLED) library
+	$(BIN)/python -m benches.compare $(ONLY)
+
+bench-docs: $(INSTALLED) library
+	$(BIN)/python -m benches.compare --update-docs $(ONLY)
 
 $(UV):
 	$(PYTHON) -m venv build/tools

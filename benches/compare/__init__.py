@@ -1,0 +1,1 @@
+"""Measures caulk beside PyTorch's allocators. docs/performance.md gives the method."""

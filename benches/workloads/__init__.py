@@ -1,0 +1,1 @@
+"""Jobs whose allocations were recorded as traces, and the generator of synthetic ones."""
