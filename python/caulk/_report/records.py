@@ -1,0 +1,110 @@
+"""The records of a report file. docs/report-format.md describes them for users."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from caulk._report.findings import Finding, Site
+
+FORMAT = 1
+
+Source = Literal["explicit", "dataloader", "steps", "forward", "time"]
+WINDOW_SOURCES: tuple[Source, ...] = ("steps", "forward", "time")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Usage:
+    """One memory. Sizes are bytes."""
+
+    live: int
+    peak: int
+    reserved: int = 0
+    peak_sites: tuple[Site, ...] = ()  # What was live at the peak, largest first.
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerUsage:
+    pid: int
+    resident: int
+    private: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProcessUsage:
+    resident: int
+    shared: int = 0
+    heap_in_use: int | None = None
+    heap_free: int | None = None
+    python_heap: int | None = None
+    descriptors: int = 0
+    workers_private: int | None = None
+    workers: tuple[WorkerUsage, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class EpochRecord:
+    kind: Literal["epoch"] = "epoch"
+    epoch: int
+    epoch_source: str
+    steps: int = 0
+    seconds: float = 0.0
+    final: bool = False
+    usage: dict[str, Usage] = field(default_factory=dict)
+    process: ProcessUsage | None = None
+    findings: tuple[Finding, ...] = ()
+    withdrawn: tuple[str, ...] = ()  # Ids that stood in the record before.
+
+    @property
+    def unit(self) -> str:
+        return "window" if self.epoch_source in WINDOW_SOURCES else "epoch"
+
+
+@dataclass(frozen=True, kw_only=True)
+class WarningRecord:
+    kind: Literal["warning"] = "warning"
+    resource: str
+    used: int
+    limit: int
+    message: str
+    seconds_left: float | None = None
+    usage: dict[str, Usage] = field(default_factory=dict)
+    process: ProcessUsage | None = None
+    sites: tuple[Site, ...] = ()  # The largest in the memories that count against the limit.
+    findings: tuple[Finding, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutOfMemoryRecord:
+    kind: Literal["oom"] = "oom"
+    memory: str = ""
+    requested: int | None = None
+    cause: str = ""
+    text: str = ""
+    findings: tuple[Finding, ...] = ()
+    amends: bool = False  # Whether it corrects the record before, about the same error.
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExitRecord:
+    kind: Literal["exit"] = "exit"
+    epochs: int = 0
+    windows: int = 0
+    steps: int = 0
+    exception: str | None = None  # The name of the type that ended the job.
+    usage: dict[str, Usage] = field(default_factory=dict)  # With the peaks of the whole run.
+    findings: tuple[Finding, ...] = ()
+
+
+Record = EpochRecord | WarningRecord | OutOfMemoryRecord | ExitRecord
+
+
+def as_json(value: Any) -> Any:
+    """A record or any part of one, as JSON's own types. `dataclasses.asdict` is ten times slower."""
+    if value is None or isinstance(value, int | str | float):
+        return value
+    if isinstance(value, tuple | list):
+        return [as_json(each) for each in value]
+    if isinstance(value, Site):  # There are many, and most know little.
+        return {name: as_json(each) for name, each in vars(value).items() if each not in (None, ())}
+    fields = vars(value) if dataclasses.is_dataclass(value) else value
+    return {name: as_json(each) for name, each in fields.items()}
