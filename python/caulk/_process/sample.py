@@ -1,5 +1,6 @@
 """What is measured of the process at the end of each epoch. Sizes are bytes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 
@@ -8,6 +9,7 @@ class Worker:
     """One DataLoader worker."""
 
     pid: int
+    loader: int  # The same for the workers of one loader.
     anonymous: int  # Resident, whether shared with the parent or not.
     private: int | None  # Pages that only this worker has. None if there was no time to count them.
 
@@ -25,3 +27,17 @@ class ProcessSample:
     python_blocks: int  # How many of them there are.
     descriptors: int
     workers: tuple[Worker, ...] = ()
+
+
+def private_total(workers: Sequence[Worker]) -> int | None:
+    """The memory that workers add to the job, with those not counted taken to be like the others."""
+    total = 0
+    for loader in {worker.loader for worker in workers}:
+        crew = [worker for worker in workers if worker.loader == loader]
+        inherited = [worker.anonymous - worker.private for worker in crew if worker.private is not None]
+        if not inherited:
+            return None
+        total += max(
+            sum(worker.anonymous for worker in crew) - len(crew) * sum(inherited) // len(inherited), 0
+        )
+    return total

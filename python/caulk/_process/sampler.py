@@ -1,0 +1,84 @@
+"""Takes the process sample, at a cost that stays small for short epochs and for large workers."""
+
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+from caulk._process import heaps, kernel
+from caulk._process.allowance import Allowance
+from caulk._process.sample import ProcessSample, Worker
+
+# Workers are alike, so a few stand for all when counting pages for each would be felt.
+ALWAYS_COUNTED = 2
+_SHARE = 0.003
+
+
+class Sampler:
+    def __init__(self) -> None:
+        self._for_heaps = Allowance(0.04, _SHARE)
+        self._for_workers = Allowance(0.3, _SHARE)
+        self._last: ProcessSample | None = None
+        self._last_time = time.monotonic()
+        self._departed: tuple[Worker, ...] = ()
+
+    def sample(self, crews: Mapping[int, Sequence[int]]) -> ProcessSample:
+        """`crews` are the process ids of each loader's workers.
+
+        When epochs end too often to measure each, this returns the same object as the last time.
+        """
+        if self._last is not None and not self._for_heaps.is_left():
+            return self._last
+        workers = [worker for loader, pids in crews.items() for worker in self._measure(loader, pids)]
+        if self._departed and self._departed[0].loader not in crews:
+            workers += self._departed
+        with self._for_heaps.spending():
+            self._last = measure_process(tuple(workers))
+        self._last_time, self._departed = time.monotonic(), ()
+        return self._last
+
+    def workers_leaving(self, loader: int, pids: Sequence[int]) -> tuple[Worker, ...]:
+        """Measures workers that will be gone by the end of the epoch, if they are its largest crew."""
+        if len(pids) <= len(self._departed):
+            return ()
+        self._departed = tuple(self._measure(loader, pids))
+        return self._departed
+
+    def _measure(self, loader: int, pids: Sequence[int]) -> list[Worker]:
+        workers = []
+        may_count = self._for_workers.is_left()
+        enough = time.thread_time() + _SHARE * (time.monotonic() - self._last_time)
+        with self._for_workers.spending():
+            for index, pid in enumerate(pids):
+                counts = may_count and (index < ALWAYS_COUNTED or time.thread_time() < enough)
+                workers += measure_workers(loader, [pid], count_pages=counts)
+        return workers
+
+
+def measure_workers(loader: int, pids: Sequence[int], *, count_pages: bool) -> list[Worker]:
+    """Leaves out those that have ended."""
+    workers = []
+    for pid in pids:
+        with suppress(OSError):
+            if anonymous := kernel.pages(pid).anonymous:
+                private = None
+                with suppress(PermissionError):
+                    private = kernel.private_bytes(pid) if count_pages else None
+                workers.append(Worker(pid=pid, loader=loader, anonymous=anonymous, private=private))
+    return workers
+
+
+def measure_process(workers: tuple[Worker, ...] = ()) -> ProcessSample:
+    pages = kernel.pages()
+    heap = heaps.malloc_heap()
+    return ProcessSample(
+        resident=pages.anonymous + pages.shared,
+        shared=pages.shared,
+        mapped=pages.mapped,
+        heap_in_use=heap.in_use if heap else None,
+        heap_free=heap.free if heap else None,
+        python_heap=heaps.python_heap(),
+        python_blocks=sys.getallocatedblocks(),
+        descriptors=kernel.descriptor_count(),
+        workers=workers,
+    )
