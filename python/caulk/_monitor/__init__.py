@@ -1,0 +1,45 @@
+"""Follows a job: finds its epochs, reports on each, and warns before memory runs out.
+
+    hooks -> finder -> reporter -> announcer, and the report file
+                ^          ^
+                 watchdog
+
+A forked child starts afresh, and reports under its own name if it goes on to train.
+"""
+
+import os
+
+from caulk._monitor import hooks, out_of_memory
+from caulk._monitor.monitor import Monitor
+from caulk._monitor.workers import probe
+
+_monitor: Monitor | None = None
+
+
+def start(mode: str) -> None:
+    global _monitor
+    if _monitor is not None:
+        return
+    _monitor = Monitor(mode)
+    if _monitor.guarded(_install_hooks):
+        _monitor.start()
+        os.register_at_fork(after_in_child=_start_afresh)
+
+
+@hooks.uncompiled
+def mark_epoch() -> None:
+    if _monitor is not None:
+        _monitor.guarded(_monitor.marked)
+
+
+def _install_hooks() -> None:
+    hooks.install()
+    probe.install()
+    out_of_memory.install(lambda message: _monitor.explained(message) if _monitor else message)
+
+
+def _start_afresh() -> None:
+    global _monitor
+    if _monitor is not None and _monitor.is_on:
+        _monitor = Monitor(_monitor.mode)
+        hooks.listen(_monitor)

@@ -1,0 +1,72 @@
+"""Decides what is printed after each span: a finding in full once, then as one line until it goes."""
+
+import time
+from collections.abc import Hashable
+
+from caulk._report import text
+from caulk._report.findings import Finding
+from caulk._report.records import EpochRecord
+
+# Windows are ours, not the user's, and can be milliseconds long. With no news they print this seldom.
+_QUIET_SECONDS = 10.0
+_WITHDRAWN_ALOUD = ("leak", "growing", "held")
+_MOST_REMEMBERED = 1000
+
+
+class Announcer:
+    def __init__(self) -> None:
+        self._previous: EpochRecord | None = None
+        self._printed: EpochRecord | None = None
+        self._printed_time = time.monotonic()
+        self._explained: dict[Hashable, None] = {}  # A set that forgets the oldest.
+
+    def lines(self, record: EpochRecord, *, is_early: bool) -> list[str]:
+        """The headline comes first. There are no lines at all for a window that is not worth any."""
+        previous, self._previous = self._previous, record
+        details, has_news = [], False
+        for group in text.grouped(record.findings):
+            is_new = not any(_identity(finding) in self._explained for finding in group)
+            has_news |= is_new
+            if is_new and group[0].verdict != "filling":
+                details += text.in_full(group, record.unit)
+            else:
+                details.append(text.in_brief(group, record.unit))
+            self._remember(group)
+        for group in text.grouped(_gone(previous, record)):
+            has_news = True
+            details.append(text.withdrawal(group))
+        if record.unit == "window" and not has_news and not self._is_time_for(record, is_early):
+            return []
+        # Changes are since the line above, which for windows need not be the last record.
+        earlier, self._printed, self._printed_time = self._printed, record, time.monotonic()
+        return [text.headline(record, earlier), *details]
+
+    def _is_time_for(self, record: EpochRecord, is_early: bool) -> bool:
+        if record.final:
+            return True
+        if is_early and record.epoch_source == "time":  # It may only be loading.
+            return False
+        return self._printed is None or time.monotonic() - self._printed_time >= _QUIET_SECONDS
+
+    def _remember(self, group: text.Group) -> None:
+        self._explained |= dict.fromkeys(map(_identity, group))
+        while len(self._explained) > _MOST_REMEMBERED:
+            del self._explained[next(iter(self._explained))]
+
+
+def _identity(finding: Finding) -> Hashable:
+    """A finding is news again if its verdict changes or its holder is found."""
+    return finding.verdict, finding.holder or finding.id
+
+
+def _gone(previous: EpochRecord | None, record: EpochRecord) -> list[Finding]:
+    """Alarms that stood before and do not now, even under another id or in another memory."""
+    if previous is None:
+        return []
+    alarms = [finding for finding in record.findings if finding.verdict in _WITHDRAWN_ALOUD]
+    ids, holders = {finding.id for finding in alarms}, {finding.holder for finding in alarms} - {None}
+    return [
+        finding
+        for finding in previous.findings
+        if finding.verdict in _WITHDRAWN_ALOUD and finding.id not in ids and finding.holder not in holders
+    ]

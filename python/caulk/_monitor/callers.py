@@ -1,0 +1,144 @@
+"""What the stack and its bytecode tell about the loop that is running.
+
+Only code objects and instruction offsets are read. No frame is kept, and no local is looked at.
+"""
+
+import bisect
+import dis
+import functools
+import inspect
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import CodeType, FrameType
+from typing import Literal
+
+# Whether the code that starts a pass over a loader can start another.
+#   once    no loop encloses it
+#   stream  an iterator restarts it unseen by its consumer, as `while True: yield from loader` does
+#   loop    an ordinary loop does, which may well clean up between passes
+Repetition = Literal["once", "stream", "loop"]
+Position = tuple[str, str, int]  # File, function and line.
+
+_JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
+_TRAINING_NAMES = frozenset({"optim", "torch.optim", "backward", "Trainer", "fit"})
+
+
+def repetition(frame: FrameType | None) -> Repetition:
+    for caller in _outward(frame):
+        if caller.f_code.co_name == "__next__":
+            return "stream"
+        if _shape(caller.f_code).is_in_loop(caller.f_lasti):
+            return "stream" if _is_generator(caller) else "loop"
+    return "once"
+
+
+def position(frame: FrameType | None) -> Position | None:
+    """Where a loader is used, looking through wrappers such as progress bars."""
+    consumer = _consumer(frame)
+    return None if consumer is None else _position(consumer)
+
+
+def for_statement(frame: FrameType | None) -> Position | None:
+    """The `for` statement that is asking for an item, or None if it was asked for by `next`."""
+    consumer = _consumer(frame)
+    if consumer is None or not _shape(consumer.f_code).is_for_statement(consumer.f_lasti):
+        return None
+    return _position(consumer)
+
+
+def is_looping(frame: FrameType | None) -> bool:
+    """Whether a loop is running, other than in an import."""
+    callers = list(_outward(frame))
+    if any(caller.f_code.co_filename.startswith("<frozen importlib") for caller in callers):
+        return False
+    return any(_shape(caller.f_code).is_in_loop(caller.f_lasti) for caller in callers)
+
+
+@functools.lru_cache(maxsize=256)
+def names_in(code: CodeType) -> frozenset[str]:
+    """The globals and attributes that the code mentions, or any function defined in it."""
+    inner = (names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
+    return frozenset(code.co_names).union(*inner)
+
+
+@dataclass(frozen=True)
+class Plans:
+    """What the running code mentions, and so will probably do. Either is a reason to wait with windows."""
+
+    marks: bool
+    training: bool
+
+
+def plans(frame: FrameType | None) -> Plans:
+    marks = training = False
+    package = sys.modules["caulk"]
+    for caller in _outward(frame):
+        names = names_in(caller.f_code)
+        if not training and caller.f_globals.get("__name__") == "__main__":
+            training = not names.isdisjoint(_TRAINING_NAMES)
+        for name in names:
+            value = caller.f_globals.get(name)
+            marks |= value is package.epoch or ("epoch" in names and (value is package or name == "caulk"))
+    return Plans(marks, training)
+
+
+@dataclass(frozen=True)
+class _Shape:
+    """The loops of one code object, as instruction offsets."""
+
+    offsets: list[int]
+    for_statements: frozenset[int]
+    bodies: list[range]
+
+    def is_in_loop(self, offset: int) -> bool:
+        instruction = self._instruction_at(offset)
+        return any(instruction in body for body in self.bodies)
+
+    def is_for_statement(self, offset: int) -> bool:
+        return self._instruction_at(offset) in self.for_statements
+
+    def _instruction_at(self, offset: int) -> int:
+        # During a call, some versions point into the instruction's inline cache.
+        return self.offsets[max(bisect.bisect_right(self.offsets, offset) - 1, 0)]
+
+
+@functools.lru_cache(maxsize=256)
+def _shape(code: CodeType) -> _Shape:
+    instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    offsets = [each.offset for each in instructions]
+    for_statements = frozenset(each.offset for each in instructions if each.opname == "FOR_ITER")
+    # From 3.12, exception handlers follow all other code, and jump back into it without being loops.
+    handlers = [each.offset for each in instructions if each.opname == "PUSH_EXC_INFO"]
+    first_handler = handlers[0] if handlers and sys.version_info >= (3, 12) else len(code.co_code)
+    bodies = []
+    for jump in instructions:
+        if jump.opcode not in _JUMPS or jump.argval > jump.offset:
+            continue
+        head = offsets[bisect.bisect_left(offsets, jump.argval)]
+        if jump.offset > first_handler:
+            bodies.append(range(max(head, first_handler), jump.offset + 1))
+        elif jump.opname != "JUMP_BACKWARD_NO_INTERRUPT":  # That one is `yield from` or `await`.
+            bodies.append(range(head + (head in for_statements), jump.offset + 1))
+    return _Shape(offsets, for_statements, bodies)
+
+
+def _outward(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _consumer(frame: FrameType | None) -> FrameType | None:
+    while frame is not None and (_is_generator(frame) or frame.f_code.co_name in ("__iter__", "__next__")):
+        frame = frame.f_back
+    return frame
+
+
+def _is_generator(frame: FrameType) -> bool:
+    return bool(frame.f_code.co_flags & inspect.CO_GENERATOR)
+
+
+def _position(frame: FrameType) -> Position:
+    code = frame.f_code
+    return code.co_filename, code.co_name, frame.f_lineno

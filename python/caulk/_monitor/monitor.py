@@ -1,0 +1,182 @@
+"""One process's reporting, from its start to its exit or its first fault."""
+
+import atexit
+import multiprocessing.util
+import os
+import threading
+import traceback
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+from torch.utils.data import get_worker_info
+
+from caulk._message import say
+from caulk._monitor import hooks
+from caulk._monitor.finder import EpochFinder
+from caulk._monitor.out_of_memory import Amender
+from caulk._monitor.passes import Pass
+from caulk._monitor.reporter import Reporter
+from caulk._monitor.spans import Span
+from caulk._monitor.watchdog import Watchdog
+from caulk._monitor.workers.crews import Crews
+from caulk._native import ledger
+
+_LONGEST_SLEEP = 1.0
+
+
+class Monitor:
+    """Hears the hooks, and keeps what goes wrong here from reaching the job.
+
+    Making one costs little and starts nothing, since most forked children never use theirs.
+    """
+
+    def __init__(self, mode: str) -> None:
+        self.mode = mode
+        self.is_on = True
+        self._pid = os.getpid()
+        self._lock = threading.RLock()
+        self._stopping = threading.Event()
+        self._is_started = False
+        self._has_worked = False
+        self._crews = Crews()
+        self._finder = EpochFinder(self, self._report, self._lock)
+
+    def start(self) -> None:
+        hooks.listen(self)
+        self.guarded(self._start)
+
+    def guarded(self, action: Callable[[], object]) -> bool:
+        """Runs the action if reporting is on, and says whether it still is."""
+        if self.is_on:
+            try:
+                action()
+            except Exception as error:
+                self.failed(error)
+        return self.is_on
+
+    def failed(self, error: Exception) -> None:
+        if self._switch_off():
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            say(
+                f"reporting is off after an internal error, and the job goes on: {error!r} "
+                f"at {place.filename}:{place.lineno}"
+            )
+
+    def explained(self, out_of_memory_message: str) -> str:
+        try:
+            with self._lock:
+                return self._amender.amended(out_of_memory_message) if self.is_on else out_of_memory_message
+        except Exception as error:
+            self.failed(error)
+            return out_of_memory_message
+
+    # What the hooks tell.
+
+    def marked(self) -> None:
+        if self._wake():
+            self._finder.marked()
+
+    def stepped(self, optimizer: int) -> None:
+        if not self._finder.spans.steps:
+            if not self._wake():
+                return
+            self._reporter.publish(steps=1)
+        self._finder.stepped(optimizer)
+
+    def pass_began(self, new: Pass) -> None:
+        if self._wake():
+            self._finder.pass_began(new)
+
+    def first_batch(self, current: Pass) -> None:
+        self._finder.first_batch(current)
+
+    def pass_ended(self) -> None:
+        self._reporter.note_live_bytes()
+
+    def workers_started(self, iterator: Any) -> None:
+        self._crews.add(iterator)
+
+    def workers_leaving(self, iterator: Any) -> None:
+        crew = self._crews.remove(iterator)
+        # A dying iterator calls this at any moment, so it does not wait.
+        if crew is not None and self._lock.acquire(blocking=False):
+            try:
+                self._reporter.workers_leaving(crew)
+            finally:
+                self._lock.release()
+
+    def forward_called(self, module: int) -> bool:
+        return self._wake() and self._finder.forward_called(module)
+
+    def forward_calls_unheard(self) -> None:
+        self._finder.forward_calls_unheard()
+
+    # What the finder asks.
+
+    def will_step(self) -> bool:
+        return hooks.will_step()
+
+    def await_forward_call(self) -> bool:
+        return hooks.await_forward_call()
+
+    def allocated_bytes(self) -> int:
+        return sum(line.born for usage in ledger.open_epoch().usage.values() for line in usage.lines)
+
+    @cached_property
+    def _reporter(self) -> Reporter:
+        return Reporter(self.mode, self._crews)
+
+    @cached_property
+    def _amender(self) -> Amender:
+        return Amender(self._reporter)
+
+    def _report(self, span: Span) -> None:
+        if self.is_on:
+            self._reporter.end_span(span, self._finder.spans.steps)
+
+    def _wake(self) -> bool:
+        """Notes that the process does work of its own. A loader's worker only does its parent's."""
+        if not self._has_worked:
+            self._has_worked = True
+            if get_worker_info() is not None:
+                self._switch_off()
+            elif not self._is_started:
+                self._start()
+                # A child that multiprocessing forked leaves without running `atexit`.
+                multiprocessing.util.Finalize(None, self._exit, exitpriority=100)
+        return self.is_on
+
+    def _start(self) -> None:
+        self._is_started = True
+        self._reporter.publish(steps=0)
+        watchdog = Watchdog(self._reporter, self._lock)
+        threading.Thread(target=self._watch, args=(watchdog,), name="caulk", daemon=True).start()
+        atexit.register(self._exit)
+
+    def _watch(self, watchdog: Watchdog) -> None:
+        try:
+            pause = 0.1
+            while not self._stopping.wait(pause) and get_worker_info() is None:
+                pause = min(watchdog.check(self._has_worked), self._finder.poll(), _LONGEST_SLEEP)
+        except Exception as error:
+            self.failed(error)
+
+    def _exit(self) -> None:
+        if os.getpid() == self._pid:  # A child inherits its parent's exit handlers.
+            self.guarded(self._finish)
+            self._switch_off()
+
+    def _finish(self) -> None:
+        self._stopping.set()
+        with self._lock:
+            if get_worker_info() is None:
+                self._finder.finish()
+                self._reporter.exit(self._finder.spans, has_worked=self._has_worked)
+            self._switch_off()
+
+    def _switch_off(self) -> bool:
+        was_on, self.is_on = self.is_on, False
+        self._stopping.set()
+        hooks.listen(None)
+        return was_on

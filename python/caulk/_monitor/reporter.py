@@ -1,0 +1,136 @@
+"""Makes each record, and has it written and printed. The caller holds the monitor's lock."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+
+from caulk._diagnosis import Diagnoser
+from caulk._message import say
+from caulk._monitor import collector, ending, standing, usage
+from caulk._monitor.announcer import Announcer
+from caulk._monitor.forecast import with_forecasts
+from caulk._monitor.spans import Span, Spans
+from caulk._monitor.unexplained import Unexplained
+from caulk._monitor.workers.crews import Crew, Crews
+from caulk._monitor.workers.findings import WorkerFindings
+from caulk._native import ledger
+from caulk._process.limits import Limits
+from caulk._process.sample import ProcessSample
+from caulk._process.sampler import Sampler
+from caulk._report import text
+from caulk._report.findings import Finding
+from caulk._report.records import EpochRecord, ExitRecord, Record, Usage, as_json
+from caulk._report.units import is_device
+
+
+class Reporter:
+    def __init__(self, mode: str, crews: Crews) -> None:
+        self.crews = crews
+        self.limits = Limits()
+        self.findings: tuple[Finding, ...] = ()  # Those that stand.
+        self.unit = "epoch"
+        self._mode = mode
+        self._sampler = Sampler()
+        self._diagnoser = Diagnoser()
+        self._workers = WorkerFindings()
+        self._unexplained = Unexplained()
+        self._announcer = Announcer()
+        self._sample: ProcessSample | None = None
+        self._unsampled_length = 0.0
+        self._diagnosed: Sequence[Finding] = ()  # Before any was held back.
+        self._windows_usage: dict[str, Usage] = {}  # Since the last epoch.
+        self._run_usage: dict[str, Usage] = {}
+        self._last_live: dict[str, int] = {}
+
+    def end_span(self, span: Span, steps: int) -> None:
+        with collector.paused():
+            if span.is_new_unit:
+                ledger.restart_trends()
+                self._workers.restart()
+                self._unexplained.restart()
+            epoch = ledger.close_epoch(span.length, final=span.is_final)
+            sample = self._sampler.sample(self.crews.pids())
+            memories = self._usage(epoch, span)
+            self._diagnosed = self._diagnose(epoch, sample, span)
+            findings = standing.despite(span.doubt, with_forecasts(self._diagnosed, memories, self.limits))
+            ids = {finding.id for finding in findings}
+            record = EpochRecord(
+                epoch=span.number,
+                epoch_source=span.source,
+                steps=span.steps,
+                seconds=round(span.seconds, 6),
+                final=span.is_final,
+                usage=memories,
+                process=usage.of_process(sample),
+                findings=tuple(sorted(findings, key=text.urgency)),
+                withdrawn=tuple(finding.id for finding in self.findings if finding.id not in ids),
+            )
+            self.findings, self.unit = record.findings, record.unit
+            self.write(record)
+            if record.findings or record.withdrawn:
+                self.publish(steps)
+            is_early = span.doubt is not None and span.doubt.reason == "early"
+            if lines := self._announcer.lines(record, is_early=is_early):
+                say("\n".join(lines))
+
+    def publish(self, steps: int) -> None:
+        """Leaves with the library what it will say if the device runs out of memory."""
+        notes = [
+            as_json(each) | {"text": "\n".join(text.in_full([each], self.unit))} for each in self.findings
+        ]
+        ledger.publish_notes(self._mode, notes, steps)
+
+    def note_live_bytes(self) -> None:
+        """If this is the last epoch, they are the last figures from while its variables were alive."""
+        self._last_live = ledger.live_bytes()
+
+    def workers_leaving(self, crew: Crew) -> None:
+        with collector.paused():
+            self._workers.leaving(crew, self._sampler.workers_leaving(crew.id, crew.pids))
+
+    def explain_now(self, memory: str, *, rising: bool) -> list[Finding]:
+        with collector.paused():
+            return self._diagnoser.explain_now(memory, rising=rising)
+
+    def write(self, record: Record) -> None:
+        ledger.append_record(as_json(record))
+
+    def exit(self, spans: Spans, *, has_worked: bool) -> None:
+        """A process that only launched others, or never got to work, leaves no file."""
+        memories = usage.with_earlier_peaks(usage.of_memories(ledger.open_epoch()), self._run_usage)
+        used_device = any(is_device(memory) and figures.peak for memory, figures in memories.items())
+        if has_worked or used_device or os.path.exists(ledger.identity().path):
+            record = ExitRecord(
+                epochs=spans.epochs,
+                windows=spans.windows,
+                steps=spans.steps,
+                exception=ending.uncaught_exception(),
+                usage=memories,
+                findings=self.findings,
+            )
+            self.write(record)
+
+    def _usage(self, epoch: ledger.Epoch, span: Span) -> dict[str, Usage]:
+        memories = usage.of_memories(epoch)
+        if span.is_final:
+            for memory, figures in memories.items():
+                live = max(figures.live, self._last_live.get(memory, 0))
+                memories[memory] = replace(figures, live=live)
+        self._last_live = {memory: figures.live for memory, figures in memories.items() if span.is_window}
+        self._run_usage = usage.with_earlier_peaks(memories, self._run_usage)
+        since_epoch = usage.with_earlier_peaks(memories, self._windows_usage)
+        self._windows_usage = since_epoch if span.is_window else {}
+        return memories if span.is_window else since_epoch
+
+    def _diagnose(self, epoch: ledger.Epoch, sample: ProcessSample, span: Span) -> Sequence[Finding]:
+        findings = self._diagnoser.close_epoch(epoch, sample, steps=span.steps, window=span.is_window)
+        if span.is_final:
+            return standing.at_exit(self._diagnosed, findings)
+        self._unsampled_length += span.length
+        if sample is not self._sample:
+            self._workers.measure(self.crews.running(), sample, self._unsampled_length)
+            self._unexplained.measure(sample, epoch, self._unsampled_length)
+            self._sample, self._unsampled_length = sample, 0.0
+        unexplained = self._unexplained.findings(findings, span.length)
+        findings = [*findings, *self._workers.findings(span.length), *unexplained]
+        return findings if span.epoch_ratio == 1 else standing.per_epoch(findings, span.epoch_ratio)

@@ -1,0 +1,69 @@
+"""Tells a figure that keeps rising from one that is noisy, or that stepped up and stayed."""
+
+from collections import deque
+from typing import NamedTuple
+
+_RISES = 3
+# A rise too slow to gain a step in every span must gain this many steps in all.
+_SLOW_RISES = 16
+
+
+class _Point(NamedTuple):
+    value: float
+    length: float  # Of all spans so far.
+    span: int
+
+
+class Rise:
+    """Follows one figure from span to span. A gain counts once it reaches `step` bytes."""
+
+    def __init__(self, step: float) -> None:
+        self._step = step
+        self._points: deque[_Point] = deque(maxlen=_RISES + 1)  # Where the latest gains were counted.
+        self._start = self._now = _Point(0, 0, 0)
+        self.rises = 0
+        self._stood = False
+
+    def add(self, value: float, length: float) -> None:
+        self._now = _Point(value, self._now.length + length, self._now.span + 1)
+        if self._points and value >= self._points[-1].value + self._step:
+            self._points.append(self._now)
+            self.rises += 1
+        elif not self._points or value <= self._points[-1].value - self._step or self._has_stalled():
+            self._points.clear()
+            self._points.append(self._now)
+            self._start, self.rises, self._stood = self._now, 0, False
+        self._stood = self._stood or self._is_convincing()
+
+    @property
+    def stands(self) -> bool:
+        return self._stood
+
+    @property
+    def grown(self) -> int:
+        return round(self._now.value - self._start.value)
+
+    @property
+    def spans(self) -> int:
+        return self._now.span - self._start.span
+
+    def rate(self, length: float) -> int:
+        """The recent gain in a span of this length."""
+        first = self._points[0]
+        return round((self._now.value - first.value) * length / max(self._now.length - first.length, 1e-9))
+
+    def _is_convincing(self) -> bool:
+        if self.rises < _RISES:
+            return False
+        first, second, before_last, last = self._points
+        earlier = (second.value - first.value) / (second.length - first.length)
+        latest = (last.value - before_last.value) / (last.length - before_last.length)
+        is_dying_away = latest < earlier / 3  # As the warm-up of a cache or a heap does.
+        return not is_dying_away and (last.span - first.span == _RISES or self.rises >= _SLOW_RISES)
+
+    def _has_stalled(self) -> bool:
+        if len(self._points) < 2:
+            return False
+        first, last = self._points[0], self._points[-1]
+        usual_gap = (last.span - first.span) / (len(self._points) - 1)
+        return self._now.span - last.span >= 2 * usual_gap

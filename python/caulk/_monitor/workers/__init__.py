@@ -1,0 +1,1 @@
+"""The memory of DataLoader workers, which no hook in the main process can see."""

@@ -1,0 +1,220 @@
+"""Findings about workers: growth inside them, pages that they copy, and data that each has for itself.
+
+A forked worker shares its parent's pages until either writes to one, and merely reading a Python object
+writes its reference count. So a worker's memory rises in two ways, which the kernel's figures tell
+apart: its resident size grows when it allocates, and stays as it is when a page is copied.
+"""
+
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from statistics import mean
+
+from caulk._diagnosis.structures import Structure, largest_structures
+from caulk._monitor.rise import Rise
+from caulk._monitor.workers import probe
+from caulk._monitor.workers.crews import Crew
+from caulk._process.sample import ProcessSample, Worker, private_total
+from caulk._process.sampler import ALWAYS_COUNTED
+from caulk._report.findings import Finding, Fix, Verdict
+from caulk._report.units import plural, size
+
+# Healthy workers drift by a little less than this in each of their first epochs.
+_STEP = 1280 * 1024
+_STEP_PER_WORKER = 256 * 1024
+# Growth that no variable accounts for is a leak only after this much, for so long.
+_SURE_BYTES_PER_WORKER = 64 * 2**20
+_SURE_SPANS = 8
+_LEAST_DUPLICATED = 128 * 2**20
+_MOST_QUESTIONS = 6
+_MOST_BYTES_PER_OBJECT = 4096  # With larger objects, few pages have a reference count in them.
+
+_COPY_ADVICE = "keep it in NumPy arrays or tensors, which workers can read without copying them"
+_GROWTH_ADVICE = "bound it or drop it: each worker fills a copy of its own"
+_FOOTPRINT_ADVICE = "load it once before the workers start, map it from a file, or use fewer workers"
+
+
+class WorkerFindings:
+    def __init__(self) -> None:
+        self._ids = (f"w{number}" for number in itertools.count(1))
+        self._trends: dict[int, _CrewTrends] = {}
+        self._footprint = _Footprint(self._ids)
+
+    def restart(self) -> None:
+        self._trends.clear()
+
+    def leaving(self, crew: Crew, workers: Sequence[Worker]) -> None:
+        self._footprint.measure(crew, workers, is_leaving=True)
+
+    def measure(self, crews: Sequence[Crew], sample: ProcessSample, length: float) -> None:
+        self._trends = {crew.id: self._trends.get(crew.id) or _CrewTrends(crew, self._ids) for crew in crews}
+        for crew in crews:
+            workers = [worker for worker in sample.workers if worker.loader == crew.id]
+            self._trends[crew.id].measure(workers, length)
+            self._footprint.measure(crew, workers, is_leaving=False)
+
+    def findings(self, length: float) -> list[Finding]:
+        found = [finding for trends in self._trends.values() for finding in trends.findings(length)]
+        footprint = self._footprint.finding
+        is_distinct = footprint is not None and all(footprint.holder != each.holder for each in found)
+        return [*found, footprint] if footprint and is_distinct else found
+
+
+class _CrewTrends:
+    """Workers that live from one span to the next."""
+
+    def __init__(self, crew: Crew, ids: Iterator[str]) -> None:
+        self._crew = crew
+        self._ids = ids
+        step = max(_STEP, _STEP_PER_WORKER * len(crew.pids))
+        self._allocated, self._copied = Rise(step), Rise(step)
+        self._uncounted_length = 0.0
+        self._questions = 0
+        self._growing: Structure | None = None
+        self._read: list[Structure] | None = None  # The one that is being copied, once looked for.
+        self._standing: dict[Rise, str] = {}
+
+    def measure(self, workers: Sequence[Worker], length: float) -> None:
+        if len(workers) != len(self._crew.pids):
+            return
+        self._allocated.add(sum(worker.anonymous for worker in workers), length)
+        self._uncounted_length += length
+        shared = [
+            each.anonymous - each.private for each in workers[:ALWAYS_COUNTED] if each.private is not None
+        ]
+        if shared:
+            self._copied.add(-mean(shared) * len(workers), self._uncounted_length)
+            self._uncounted_length = 0.0
+        if self._growing is None and self._allocated.rises:
+            self._inquire(length)
+
+    def findings(self, length: float) -> list[Finding]:
+        self._standing = {
+            rise: self._standing.get(rise) or next(self._ids)
+            for rise in (self._allocated, self._copied)
+            if rise.stands
+        }
+        workers = plural(len(self._crew.pids), "worker")
+        found = []
+        if self._allocated.stands:
+            summary = f"grows inside {workers}"
+            found.append(self._finding(self._allocated, length, self._growing, summary, _GROWTH_ADVICE))
+        if self._copied.stands:
+            if self._read is None:
+                self._read = _read_by(self._crew, largest_structures(), at_least=self._copied.grown // 4)
+            summary = f"pages copied as {workers} read" + (" it" if self._read else " Python objects")
+            found.append(
+                self._finding(self._copied, length, next(iter(self._read), None), summary, _COPY_ADVICE)
+            )
+        return found
+
+    def _inquire(self, length: float) -> None:
+        """Two counts show what grows. They are begun at the first rise, to be ready by the third."""
+        answer = probe.answer(self._crew.id) if self._questions else None
+        each = self._allocated.rate(length) / len(self._crew.pids)
+        if answer and answer.grown and 4 * answer.grown[0].gained >= each:
+            self._growing = answer.grown[0]
+        elif self._questions < _MOST_QUESTIONS * (2 if self._allocated.stands else 1):
+            self._questions += 1
+            probe.ask(self._crew.id)
+
+    def _finding(
+        self, rise: Rise, length: float, holder: Structure | None, summary: str, advice: str
+    ) -> Finding:
+        verdict: Verdict = "growing"
+        if holder is not None:
+            verdict = "filling" if holder.bounded and rise is self._allocated else "leak"
+        elif rise.grown >= _SURE_BYTES_PER_WORKER * len(self._crew.pids) and rise.spans >= _SURE_SPANS:
+            verdict = "leak"
+        return _about(
+            holder,
+            advice,
+            Finding(
+                id=self._standing[rise],
+                verdict=verdict,
+                memory="workers",
+                bytes=rise.grown,
+                bytes_per_epoch=rise.rate(length),
+                epochs=rise.spans,
+                summary=summary,
+            ),
+        )
+
+
+class _Footprint:
+    """Memory that does not grow, but is the dataset's size times the number of workers."""
+
+    def __init__(self, ids: Iterator[str]) -> None:
+        self.finding: Finding | None = None
+        self._ids = ids
+        self._examined = 0  # The private bytes at which it was last looked into.
+        self._questions = 0
+
+    def measure(self, crew: Crew, workers: Sequence[Worker], *, is_leaving: bool) -> None:
+        private = private_total(workers) or 0
+        if len(workers) < 2 or private < max(_LEAST_DUPLICATED, 2 * self._examined):
+            return
+        answer = probe.answer(crew.id)
+        # A worker that was not forked got the whole dataset by pickle, so the parent's view is as good.
+        if answer is None and self._questions < 2 and (crew.is_forked or not is_leaving):
+            self._questions += 1
+            probe.ask(crew.id)
+            probe.ask_next_workers(is_leaving)
+            return
+        probe.ask_next_workers(False)
+        self._examined, self._questions = private, 0
+        self.finding = self._explain(crew, answer, private // len(workers)) or self.finding
+
+    def _explain(self, crew: Crew, answer: probe.Answer | None, private: int) -> Finding | None:
+        here = largest_structures()
+        inherited = {each.holder: each.bytes for each in here} if crew.is_forked else {}
+        own = (
+            [each for each in answer.largest if each.bytes > 2 * inherited.get(each.holder, 0)]
+            if answer
+            else []
+        )
+        if not crew.is_forked:
+            own = _mentioned(crew, own or here)
+        copied = _read_by(crew, here, at_least=0) if crew.is_forked else []
+        count = len(crew.pids)
+        for structures, advice in ((own, _FOOTPRINT_ADVICE), (copied, _COPY_ADVICE)):
+            for structure in structures[:1]:
+                each = min(structure.bytes, private)
+                if 2 * private >= structure.bytes and each * (count - 1) >= _LEAST_DUPLICATED:
+                    finding = Finding(
+                        id=self.finding.id if self.finding else next(self._ids),
+                        verdict="held",
+                        memory="workers",
+                        bytes=each * count,
+                        bytes_per_epoch=0,
+                        summary=f"each of {count} workers has its own {size(each)}",
+                    )
+                    return _about(structure, advice, finding)
+        return None
+
+
+def _read_by(crew: Crew, structures: Sequence[Structure], at_least: int) -> list[Structure]:
+    """The structure of small objects that the workers are reading, unless that would be a guess."""
+    fine = [each for each in structures if at_least <= each.bytes <= each.objects * _MOST_BYTES_PER_OBJECT]
+    if mentioned := _mentioned(crew, fine):
+        return mentioned[:1]
+    return fine[:1] if len(fine) == 1 or (fine and fine[0].bytes >= 4 * fine[1].bytes) else []
+
+
+def _mentioned(crew: Crew, structures: Sequence[Structure]) -> list[Structure]:
+    names = crew.names_read()
+    return [each for each in structures if not names.isdisjoint(re.findall(r"\w+", each.holder))]
+
+
+def _about(structure: Structure | None, advice: str, finding: Finding) -> Finding:
+    if structure is None:
+        return finding
+    if structure.fix is None:
+        return replace(finding, holder=structure.holder, notes=(f"{advice[0].upper()}{advice[1:]}.",))
+    line = structure.fix
+    return replace(
+        finding,
+        holder=structure.holder,
+        fix=Fix(file=line.file, line=line.line, source=line.source, advice=advice),
+    )

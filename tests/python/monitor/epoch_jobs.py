@@ -1,0 +1,349 @@
+"""Loops as people write them. Those with epochs have 4, of 6 batches each."""
+
+import itertools
+import threading
+import time
+import weakref
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, Sampler, TensorDataset
+from training import Learner, loader, mebibytes
+
+EPOCHS = range(4)
+
+
+def endlessly(batches):
+    while True:
+        yield from batches
+
+
+def reading_ahead(batches):
+    """As accelerate wraps a loader, to know which batch is the last."""
+    iterator = iter(batches)
+    current = next(iterator)
+    for following in iterator:
+        yield current
+        current = following
+    yield current
+
+
+class Stream(IterableDataset):
+    def __init__(self, length=None):
+        self.length = length
+
+    def __iter__(self):
+        return itertools.islice(((torch.ones(4),) for _ in itertools.count()), self.length)
+
+
+def job_plain():
+    learner, batches = Learner(), loader(6)
+    for _ in EPOCHS:
+        learner.train(batches)
+
+
+def job_validation_before_within_and_after():
+    learner, batches, held_out = Learner(), loader(6), loader(9)
+    learner.validate(held_out)
+    learner.validate(held_out)
+    for _ in EPOCHS:
+        for index, batch in enumerate(batches):
+            learner.step(batch)
+            if index % 2:
+                learner.validate(held_out)
+        learner.validate(held_out)
+        learner.validate(batches)
+
+
+def job_phases_share_one_loop():
+    learner, phases = Learner(), {"train": loader(6), "validate": loader(3)}
+    for _ in EPOCHS:
+        for phase, batches in phases.items():
+            for batch in batches:
+                if phase == "train":
+                    learner.step(batch)
+
+
+def job_peeking():
+    learner, batches = Learner(), loader(6)
+    kept = iter(batches)
+    next(kept)
+    for _ in EPOCHS:
+        for batch in batches:
+            next(iter(batches))
+            learner.step(batch)
+        next(iter(batches))
+
+
+def job_short_loader_cycled_inside():
+    learner, batches, other = Learner(), loader(6), endlessly(loader(2))
+    for _ in EPOCHS:
+        for batch in batches:
+            learner.backward(next(other))
+            learner.step(batch)
+
+
+def job_long_loader_cycled_inside():
+    learner, batches, other = Learner(), loader(6), itertools.cycle(loader(100))
+    for _ in EPOCHS:
+        for batch in batches:
+            learner.backward(next(other))
+            learner.step(batch)
+
+
+def job_inner_loader_restarted_by_hand():
+    learner, batches, other = Learner(), loader(6), loader(4)
+    iterator = iter(other)
+    for _ in EPOCHS:
+        for batch in batches:
+            try:
+                extra = next(iterator)
+            except StopIteration:
+                iterator = iter(other)
+                extra = next(iterator)
+            learner.backward(extra)
+            learner.step(batch)
+
+
+def job_zipped_loaders():
+    learner, batches, short, long = Learner(), loader(6), endlessly(loader(4)), itertools.cycle(loader(99))
+    for _ in EPOCHS:
+        for batch, _, _ in zip(batches, short, long, strict=False):
+            learner.step(batch)
+
+
+def job_zipped_with_a_cycling_iterator():
+    class Forever:
+        def __init__(self, batches):
+            self.batches, self.iterator = batches, iter(batches)
+
+        def __iter__(self):
+            return self
+
+        def __next__(self):
+            for batch in self.iterator:
+                return batch
+            self.iterator = iter(self.batches)
+            return next(self.iterator)
+
+    learner, batches, other = Learner(), loader(6), Forever(loader(2))
+    for _ in EPOCHS:
+        for batch, _ in zip(batches, other, strict=False):
+            learner.step(batch)
+
+
+def job_two_loaders_in_turn():
+    learner, first, second = Learner(), loader(4), loader(2)
+    for _ in EPOCHS:
+        for batch in first:
+            learner.step(batch)
+        for batch in second:
+            learner.step(batch)
+
+
+def job_loader_made_anew():
+    learner = Learner()
+    for _ in EPOCHS:
+        learner.train(loader(6))
+        learner.validate(loader(3))
+
+
+def job_persistent_workers_left_by_break():
+    learner, batches = Learner(), loader(20, num_workers=1, persistent_workers=True)
+    for _ in EPOCHS:
+        learner.train(itertools.islice(batches, 6))
+
+
+def job_workers_that_call_a_model():
+    def collate(rows):
+        for row in rows * 50:
+            torch.nn.Identity()(row)
+        return (torch.ones(2, 4),)
+
+    learner, batches = Learner(), loader(6, num_workers=1, collate_fn=collate)
+    for _ in EPOCHS:
+        learner.train(batches)
+
+
+def job_wrapped_loader():
+    learner, batches = Learner(), loader(6)
+    for _ in EPOCHS:
+        learner.train(reading_ahead(batches))
+
+
+def job_loader_of_unknown_length():
+    learner, batches = Learner(), DataLoader(Stream(12), batch_size=2)
+    for _ in EPOCHS:
+        learner.train(batches)
+
+
+def job_only_loader_is_cycled():
+    learner, batches = Learner(), endlessly(loader(6))
+    for _ in range(24):
+        learner.step(next(batches))
+
+
+def job_one_batch():
+    learner, batches = Learner(), loader(1)
+    for _ in EPOCHS:
+        learner.train(batches)
+
+
+def job_one_batch_read_ahead():
+    learner, batches = Learner(), loader(1)
+    for _ in EPOCHS:
+        learner.train(reading_ahead(batches))
+
+
+def job_accumulation():
+    learner, batches = Learner(), loader(6)
+    for _ in EPOCHS:
+        for index, batch in enumerate(batches):
+            learner.backward(batch)
+            if index % 3 == 2:
+                learner.update()
+
+
+def job_accumulation_over_the_whole_pass():
+    learner, batches, held_out = Learner(), loader(6), loader(3)
+    for _ in EPOCHS:
+        for batch in batches:
+            learner.backward(batch)
+        learner.update()
+        learner.validate(held_out)
+
+
+def job_no_optimizer():
+    model, batches, held_out = torch.nn.Linear(4, 1), loader(6), loader(3)
+    for _ in EPOCHS:
+        for (x,) in batches:
+            model(x).sum().backward()
+        for (x,) in held_out:
+            model(x)
+
+
+def job_marks_every_second_pass():
+    import caulk
+
+    learner, batches = Learner(), loader(3)
+    learner.train(batches)
+    caulk.epoch()
+    for _ in EPOCHS:
+        learner.train(batches)
+        learner.train(batches)
+        caulk.epoch()
+
+
+def job_marks_and_no_loader():
+    import caulk
+
+    learner = Learner()
+    for _ in EPOCHS:
+        for _ in range(40):
+            learner.step()
+        caulk.epoch()
+
+
+def job_no_loader():
+    learner = Learner()
+    for _ in range(100):
+        learner.step()
+
+
+def job_two_optimizers():
+    first, second, third = Learner(), Learner(), Learner()
+    for _ in range(20):
+        for learner in (first, second, third):
+            learner.step()
+
+
+def job_endless_pass():
+    learner = Learner()
+    learner.train(itertools.islice(DataLoader(Stream(), batch_size=2), 100))
+
+
+def job_one_pass():
+    Learner().train(loader(100))
+
+
+def job_new_iterator_for_each_step():
+    learner, batches = Learner(), loader(6)
+    for _ in range(100):
+        learner.step(next(iter(batches)))
+
+
+def job_validation_but_no_training_loader():
+    learner, held_out = Learner(), loader(3)
+    for _ in range(10):
+        for _ in range(10):
+            learner.step()
+        learner.validate(held_out)
+
+
+def job_inference():
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.ReLU())
+    for _ in range(100):
+        model(torch.ones(4))
+
+
+def job_long_inference():
+    """Returns whether the module hook was ever absent, as it must be most of the time."""
+    model, was_unhooked = torch.nn.Sequential(*[torch.nn.ReLU() for _ in range(99)]), False
+    for _ in repeat_until_reported(lambda report: 'source":"time"' in report):
+        model(torch.ones(4))
+        was_unhooked |= not torch.nn.modules.module._global_forward_pre_hooks
+    return was_unhooked
+
+
+def job_no_modules():
+    next(iter(loader(2)))  # A forked child only starts its clock at a sign of work.
+    kept = []
+    for _ in repeat_until_reported(lambda report: report.count('source":"time"') >= 4):
+        kept.append(mebibytes(0.125))
+
+
+def repeat_until_reported(is_enough):
+    from caulk._native import ledger
+
+    deadline = time.monotonic() + 60
+    while time.monotonic() < deadline:
+        yield
+        time.sleep(0.01)
+        try:
+            with open(ledger.identity().path) as report:
+                if is_enough(report.read()):
+                    return
+        except FileNotFoundError:
+            pass
+
+
+def job_hooks_leave_no_trace():
+    """Returns what was kept alive, and whether the sampler was asked for anything but indices."""
+
+    class Counted(Sampler):
+        lengths_asked = 0
+
+        def __iter__(self):
+            return iter(range(12))
+
+        def __len__(self):
+            Counted.lengths_asked += 1
+            return 12
+
+    learner = Learner()
+    batches = DataLoader(TensorDataset(torch.randn(12, 4)), batch_size=2, sampler=Counted())
+    random_state = torch.get_rng_state()
+    for _ in EPOCHS:
+        learner.train(batches)
+    drawn = torch.rand(1).item()
+    torch.set_rng_state(random_state)
+    for _ in EPOCHS:
+        torch.empty((), dtype=torch.int64).random_()  # The loader's own seed.
+    parts = {"model": learner.model, "optimizer": learner.optimizer, "loader": batches}
+    references = {name: weakref.ref(part) for name, part in parts.items()}
+    del parts, learner, batches
+    return {
+        "alive": [name for name, reference in references.items() if reference() is not None],
+        "lengths_asked": Counted.lengths_asked,
+        "same_random_numbers": drawn == torch.rand(1).item(),
+        "threads": [thread.daemon for thread in threading.enumerate() if thread.name == "caulk"],
+    }
