@@ -41,6 +41,7 @@ CUresult cuModuleLoadData(CUmodule* module, const void*) {
   *module = CUmodule(token);
   return CUDA_SUCCESS;
 }
+CUresult cuModuleLoad(CUmodule* module, const char*) { return cuModuleLoadData(module, nullptr); }
 CUresult cuModuleGetFunction(CUfunction* f, CUmodule, const char*) {
   *f = CUfunction(token);
   return CUDA_SUCCESS;

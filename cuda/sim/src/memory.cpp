@@ -135,6 +135,16 @@ Extent find_pinned_memory(uintptr_t address) {
   return it != pinned.end() ? it->second : Extent{};
 }
 
+// Triton asks this of each argument of a kernel.
+API CUresult cuPointerGetAttribute(void* value, CUpointer_attribute attribute, CUdeviceptr pointer) {
+  ENTER("cuPointerGetAttribute");
+  if (attribute != CU_POINTER_ATTRIBUTE_DEVICE_POINTER) return CUDA_ERROR_NOT_SUPPORTED;
+  if (!find_device_memory(pointer).accessible && !find_pinned_memory(pointer).size)
+    return CUDA_ERROR_INVALID_VALUE;
+  *static_cast<CUdeviceptr*>(value) = pointer;
+  return CUDA_SUCCESS;
+}
+
 API CUresult cuMemHostRegister(void* pointer, size_t size, unsigned) {
   ENTER("cuMemHostRegister");
   Extent extent{uintptr_t(pointer), size, 0, true};

@@ -258,8 +258,9 @@ API CUresult cuEventSynchronize(CUevent handle) {
   return CUDA_SUCCESS;
 }
 
+// Not zero, because autotuners divide by it.
 API CUresult cuEventElapsedTime(float* milliseconds, CUevent, CUevent) {
-  *milliseconds = 0;
+  *milliseconds = 1;
   return CUDA_SUCCESS;
 }
 

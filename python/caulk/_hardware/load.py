@@ -18,8 +18,7 @@ class Load:
         for _ in range(2):  # The first pass compiles the kernel and wakes the GPU.
             self.start()
             taken = self.finish()
-        if taken > 0:
-            self._launches = min(math.ceil(CALIBRATION_LAUNCHES * milliseconds / taken), MOST_LAUNCHES)
+        self._launches = min(math.ceil(CALIBRATION_LAUNCHES * milliseconds / taken), MOST_LAUNCHES)
 
     def start(self) -> None:
         call("cuEventRecord", self._began, self._stream)

@@ -115,15 +115,11 @@ def cudnn_benchmark() -> Figures:
 
 
 def compiled() -> Figures:
-    """Two shapes give the graph tree two branches, and recording the second restores a checkpoint."""
+    """Two shapes give the graph tree two branches, which share one private pool."""
     row_counts = begin(steps=30)
     model = models.perceptron(WIDTH, depth=2)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    # The simulator cannot run Triton; the other backend builds the same graph trees.
-    if driver.is_simulated():
-        fast = torch.compile(model, backend="cudagraphs", dynamic=False)
-    else:
-        fast = torch.compile(model, mode="reduce-overhead", dynamic=False)
+    fast = torch.compile(model, mode="reduce-overhead", dynamic=False)
     losses = []
     replay = torch.cuda.CUDAGraph.replay
     with mock.patch.object(torch.cuda.CUDAGraph, "replay", autospec=True, side_effect=replay) as replays:

@@ -1,11 +1,14 @@
 """`caulk selftest` is rehearsed on the simulator, and never takes a rehearsal or a gap for a pass."""
 
 import json
+import subprocess
 import sys
+import sysconfig
+from pathlib import Path
 
 import pytest
 
-from caulk._hardware import checks, launcher, suite
+from caulk._hardware import checks, driver, launcher, suite
 from caulk._hardware.outcome import CannotCheck, CheckFailed, Outcome
 
 REHEARSED = ["aliases", "fences", "graphs", "leak", "mapping-times"]
@@ -30,29 +33,32 @@ def test_a_rehearsal_is_not_a_pass(run_command):
 
 
 def test_the_other_tasks_run_under_caulk(run_job):
-    job = run_job(
-        """
-        import json
+    tasks = ["stress.moving_pages", "stress.full_device", "steps.task"]
+    tasks += ["training.ragged", "training.streams", "training.cudnn_benchmark", "training.fsdp"]
+    if Path(sysconfig.get_path("include"), "Python.h").exists():  # Triton compiles against it.
+        tasks.append("training.compiled")
+    source = """
+        import json, sys
         from caulk._hardware import child
 
-        tasks = ["stress.moving_pages", "stress.full_device", "steps.task"]
-        tasks += [f"training.{name}" for name in ("ragged", "streams", "cudnn_benchmark", "fsdp", "compiled")]
-        print(json.dumps({task: child.run(task, "caulk") for task in tasks}))
-        """,
-        gpu=True,
-        env={
-            "SIMGPU_LAG": 100,
-            "SIMGPU_BACKING": 0,
-            "SIMGPU_MEMORY": "24G",
-            "TORCHINDUCTOR_CACHE_DIR": "inductor",
-        },
-    )
+        print(json.dumps({task: child.run(task, "caulk") for task in sys.argv[1:]}))
+    """
+    simulator = {"SIMGPU_LAG": 100, "SIMGPU_BACKING": 0, "SIMGPU_MEMORY": "24G"}
+    job = run_job(source, *tasks, gpu=True, env={**simulator, "TORCHINDUCTOR_COMPILE_THREADS": 1})
     results = job.result()
     assert {task: result for task, result in results.items() if "figures" not in result} == {}, job.stderr
-    assert all(
-        figures["peak_reserved_bytes"] >= figures["peak_live_bytes"] > 0
-        for figures in results["steps.task"]["figures"].values()
-    )
+    for figures in results["steps.task"]["figures"].values():
+        assert figures["peak_reserved_bytes"] >= figures["peak_live_bytes"] > 0
+
+
+def test_the_kernel_assembles(tmp_path):
+    """The simulator never reads it."""
+    triton = Path(sysconfig.get_path("platlib"), "triton/backends/nvidia/bin/ptxas")
+    if not triton.exists():
+        pytest.skip("this build of torch brings no assembler")
+    (tmp_path / "kernel.ptx").write_bytes(driver.INCREMENT)
+    subprocess.run([triton, "-arch=sm_90", "kernel.ptx", "-o", "kernel.cubin"], cwd=tmp_path, check=True)
+    assert b"increment" in (tmp_path / "kernel.cubin").read_bytes()
 
 
 def test_without_a_gpu_nothing_passes(run_command):
