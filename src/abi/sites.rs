@@ -7,7 +7,6 @@ use super::epochs::answer;
 use super::guard::{guarded, json};
 use crate::report;
 use crate::sites::{self, backward};
-use crate::torch::hooks::Unhooked;
 use crate::torch::{autograd, host};
 use crate::types::SiteId;
 
@@ -22,9 +21,8 @@ pub unsafe extern "C" fn caulk_private_start_attribution() -> *mut c_char {
         report::identity();
         // SAFETY: as the caller promises.
         let stacks = unsafe { sites::python::start() };
-        let backward = if stacks.is_ok() { autograd::install() } else { Err(Unhooked::SwitchedOff) };
         let hooks = [
-            ("backward", backward),
+            ("backward", autograd::install()),
             ("host", host::watch_tensors()),
             ("shared", host::watch_shared_memory()),
             ("pinned", host::watch_pinned_memory()),

@@ -51,7 +51,9 @@ pub fn start(running_node: fn() -> Option<Node>) {
 /// Notes that this thread is making `node`.
 #[inline]
 pub fn node_made(node: Node) {
-    node.slot().store(node.tag() | u64::from(super::current().0), Ordering::Relaxed);
+    if SOURCE.load(Ordering::Acquire) == PYTHON {
+        node.slot().store(node.tag() | u64::from(charge(python::current()).0), Ordering::Relaxed);
+    }
 }
 
 /// The site that made `node`, if it is among the most recent.

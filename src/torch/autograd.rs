@@ -46,11 +46,9 @@ struct Autograd {
 
 static AUTOGRAD: OnceLock<Autograd> = OnceLock::new();
 
-/// Starts charging backward allocations to forward lines. Calling it again is harmless.
+/// Starts charging backward allocations to forward lines, and counting passes.
+/// Calling it again is harmless.
 pub fn install() -> Result<(), Unhooked> {
-    if !settings().sites {
-        return Err(Unhooked::SwitchedOff);
-    }
     let find = |symbol| linker::find(LIBRARY, symbol).ok_or(Unhooked::Missing(symbol));
     let is_intrusive = find(TAKES_INTRUSIVE_POINTER).is_ok();
     if !is_intrusive {
@@ -76,8 +74,11 @@ pub fn install() -> Result<(), Unhooked> {
     // SAFETY: each replacement has the signature of the function that it stands in for.
     unsafe {
         redirect("libtorch_", START_THREADS, start_threads as *const ())?;
-        redirect("libtorch_", NEXT_NUMBER, next_number as *const ())
+        if settings().sites {
+            redirect("libtorch_", NEXT_NUMBER, next_number as *const ())?;
+        }
     }
+    Ok(())
 }
 
 /// The node of the calling thread that has this sequence number.

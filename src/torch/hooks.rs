@@ -9,8 +9,6 @@ use crate::linker;
 /// Why a hook is not in place.
 #[derive(Debug, thiserror::Error)]
 pub enum Unhooked {
-    #[error("switched off")]
-    SwitchedOff,
     /// There is nothing to watch.
     #[error("not loaded")]
     NotLoaded,

@@ -76,6 +76,9 @@ pub fn watch_tensors() -> Result<(), Unhooked> {
         ALLOCATE_CPU.set(find(ALLOCATE)?.as_ptr());
         FREE_CPU.set(find(FREE)?.as_ptr());
         redirect("libc10.so", FREE, free as *const ())?;
+        // A few kernels call these two directly, in the builds that have them.
+        let kernels = redirect("libtorch_cpu.so", FREE, free as *const ());
+        let _ = kernels.and_then(|()| redirect("libtorch_cpu.so", ALLOCATE, allocate as *const ()));
         redirect("libc10.so", ALLOCATE, allocate as *const ())
     }
 }
@@ -117,13 +120,17 @@ pub fn watch_shared_memory() -> Result<(), Unhooked> {
 /// Counts array buffers, which NumPy announces to tracemalloc whether or not that is tracing.
 pub fn watch_numpy() -> Result<(), Unhooked> {
     const LIBRARY: &str = "_multiarray_umath";
+    /// A smaller buffer hardly outweighs its Python object, and simulators make millions of them.
+    const SMALLEST_ARRAY: usize = 256;
     const TRACK: &CStr = c"PyTraceMalloc_Track";
     const UNTRACK: &CStr = c"PyTraceMalloc_Untrack";
     static TRACK_BLOCK: Original<unsafe extern "C" fn(c_uint, *mut c_void, usize) -> c_int> = Original::new();
     static UNTRACK_BLOCK: Original<unsafe extern "C" fn(c_uint, *mut c_void) -> c_int> = Original::new();
 
     unsafe extern "C" fn track(domain: c_uint, address: *mut c_void, bytes: usize) -> c_int {
-        allocated(Memory::Python, address, bytes);
+        if bytes >= SMALLEST_ARRAY {
+            allocated(Memory::Python, address, bytes);
+        }
         // SAFETY: NumPy's call is passed on unchanged.
         unsafe { TRACK_BLOCK.get()(domain, address, bytes) }
     }

@@ -104,3 +104,14 @@ def test_a_leak_still_stands_when_exit_has_freed_it(seen):
 
 def test_only_the_script_is_the_users_own(seen):
     assert seen["user_files"] == [True, False, False, False]
+
+
+def test_out_of_memory_does_not_rule_out_a_leak_that_nothing_looked_for(cuda):
+    assert cuda["first_refusal"][0] == f"At tensors.py:{LINES['refused']}."
+    assert "none was looked for" in cuda["first_refusal"][1]
+
+
+def test_out_of_memory_notices_a_leak_that_is_too_young_for_a_trend(cuda):
+    _, verdict, largest, *_ = cuda["refusal_after_two_epochs"]
+    assert verdict.startswith("PROBABLY A LEAK")
+    assert largest.startswith(f"    128 MiB  tensors.py:{LINES['kept']}  kept.append(")

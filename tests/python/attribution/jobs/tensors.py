@@ -107,21 +107,40 @@ def epochs():
     results["final"] = asdict(ledger.close_epoch(final=True).usage[MEMORY])
 
 
+def refusal():
+    try:
+        torch.empty(2**40, device="cuda")  # at: refused
+    except torch.OutOfMemoryError as error:
+        return str(error).splitlines()[1:]
+
+
+def out_of_memory_before_any_trend():
+    kept = []
+    for _ in range(2):
+        kept.append(torch.empty(2**24, device="cuda"))  # at: kept
+        ledger.close_epoch()
+    results["refusal_after_two_epochs"] = refusal()
+
+
 def pluggable():
     """Nothing but the two functions is given to torch. Sites start by themselves."""
     allocator = torch.cuda.CUDAPluggableAllocator(caulk.library_path(), "caulk_malloc", "caulk_free")
     torch.cuda.change_current_allocator(allocator)
     torch.empty(1, device="cuda")
     follow("pluggable", MEMORY, torch.ones(1000, device="cuda"))  # at: pluggable
+    results["first_refusal"] = refusal()
 
 
-if DEVICE == "cuda":
-    pluggable()
-results["off"] = {part: why for part, why in ledger.start_attribution().items() if why}
-host_memory()
-backward()
-epochs()
-results["user_files"] = [
-    ledger.is_user_file(module.__file__) for module in (sys.modules[__name__], torch, json, ledger)
-]
-print(json.dumps(results))
+if __name__ == "__main__":
+    if DEVICE == "cuda":
+        pluggable()
+    results["off"] = {part: why for part, why in ledger.start_attribution().items() if why}
+    host_memory()
+    backward()
+    epochs()
+    if DEVICE == "cuda":
+        out_of_memory_before_any_trend()
+    results["user_files"] = [
+        ledger.is_user_file(module.__file__) for module in (sys.modules[__name__], torch, json, ledger)
+    ]
+    print(json.dumps(results))

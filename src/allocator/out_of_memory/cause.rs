@@ -1,0 +1,185 @@
+//! Why a device ran out, as far as can be told without Python.
+//!
+//! The Python package looks for the first words of the verdicts that name no holder, to improve on them.
+
+use hashbrown::HashMap;
+use serde_json::Value;
+
+use crate::allocator::steps::Steps;
+use crate::allocator::{epochs, usage};
+use crate::driver::cuda::Context;
+use crate::report::Usage;
+use crate::report::text::{Amount, printable};
+use crate::sites::Origin;
+use crate::types::{Device, Epoch, GIB, MIB, Memory};
+
+/// A cause is blamed when it holds this share of the whole.
+const BLAMED_PERCENT: u64 = 10;
+/// What this process may hold on a device outside any allocator: its context and its libraries' code.
+const OWN_OVERHEAD: u64 = 3 * GIB / 2;
+/// Free memory that the driver may be unable to hand out.
+const DRIVER_SLACK: u64 = 64 * MIB;
+
+/// What is known at the moment of a refusal.
+pub struct Facts<'a> {
+    pub device: Device,
+    pub requested: u64,
+    pub epoch: Epoch,
+    pub usage: &'a Usage,
+    pub findings: &'a [Value],
+    pub steps: Steps,
+    /// None when nothing has counted the job's steps.
+    pub is_first_step: Option<bool>,
+}
+
+pub enum Cause<'a> {
+    Finding(&'a Value),
+    /// No epoch has shown it yet, but step after step leaves more behind.
+    RisingBySteps {
+        bytes: u64,
+        steps: u64,
+    },
+    /// Too few epochs have passed for a trend, but the last two left as much as each other.
+    RisingByEpochs(u64),
+    /// Other processes hold this much of the device.
+    Crowded(u64),
+    /// PyTorch's own allocator holds this much that is free, in pieces.
+    Fragmented(u64),
+    TooLarge {
+        is_first_step: Option<bool>,
+    },
+}
+
+impl<'a> Facts<'a> {
+    pub fn cause(&self) -> Cause<'a> {
+        let by_steps = || self.steps.steady_gain().filter(|&(bytes, _)| self.matters(bytes));
+        self.finding()
+            .or_else(|| by_steps().map(|(bytes, steps)| Cause::RisingBySteps { bytes, steps }))
+            .or_else(|| self.rising_by_epochs())
+            .or_else(|| self.crowded())
+            .or_else(|| self.fragmented())
+            .unwrap_or(Cause::TooLarge { is_first_step: self.is_first_step })
+    }
+
+    fn matters(&self, bytes: u64) -> bool {
+        is_blamed_share(bytes, self.usage.live)
+    }
+
+    fn finding(&self) -> Option<Cause<'a>> {
+        let memory = Memory::Cuda(self.device).to_string();
+        let here = self.findings.iter().filter(|finding| finding["memory"] == memory);
+        let largest = here.max_by_key(|finding| bytes_of(finding))?;
+        self.matters(bytes_of(largest)).then_some(Cause::Finding(largest))
+    }
+
+    fn rising_by_epochs(&self) -> Option<Cause<'a>> {
+        let before_last = self.epoch.0.checked_sub(2)?;
+        let rows = || self.usage.lines.iter().filter(|row| row.line.origin != Origin::Optimizer);
+        let lines = rows().map(|row| row.line.id).collect();
+        let mut left = HashMap::<_, u64>::new();
+        for (block, line) in epochs::live_blocks(Memory::Cuda(self.device), Some(&lines), usize::MAX) {
+            *left.entry((line, block.birth.epoch.0)).or_default() += block.bytes;
+        }
+        let rising = rows().filter_map(|row| {
+            let (older, newer) =
+                (left.get(&(row.line.id, before_last))?, left.get(&(row.line.id, before_last + 1))?);
+            (older.min(newer) * 4 >= *older.max(newer)).then_some(row.live)
+        });
+        Some(rising.sum()).filter(|&bytes| self.matters(bytes)).map(Cause::RisingByEpochs)
+    }
+
+    fn crowded(&self) -> Option<Cause<'a>> {
+        let card = Context::of(self.device).and_then(Context::memory).ok()?;
+        // A card with room for the request was not what refused it: the memory fraction was.
+        let is_full = card.free < self.requested + DRIVER_SLACK;
+        let others = (card.total - card.free).saturating_sub(self.usage.reserved);
+        let would_have_fitted = others > OWN_OVERHEAD + self.requested.saturating_sub(card.free);
+        (is_full && would_have_fitted && is_blamed_share(others, card.total))
+            .then_some(Cause::Crowded(others))
+    }
+
+    fn fragmented(&self) -> Option<Cause<'a>> {
+        let totals = usage::totals(self.device);
+        let holes = totals.foreign_reserved.saturating_sub(self.usage.live);
+        let is_blamed = holes > self.requested && is_blamed_share(holes, totals.foreign_reserved);
+        (is_blamed && totals.pool_reserved == 0).then_some(Cause::Fragmented(holes))
+    }
+}
+
+fn is_blamed_share(part: u64, whole: u64) -> bool {
+    part > 0 && part * 100 >= whole * BLAMED_PERCENT
+}
+
+fn bytes_of(finding: &Value) -> u64 {
+    finding["bytes"].as_u64().unwrap_or(0)
+}
+
+impl Cause<'_> {
+    /// As the `oom` record has it.
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Finding(finding) => finding["verdict"].as_str().unwrap_or_default(),
+            Self::RisingBySteps { .. } | Self::RisingByEpochs(_) => "rising",
+            Self::Crowded(_) => "other_process",
+            Self::Fragmented(_) => "fragmented",
+            Self::TooLarge { .. } => "too_large",
+        }
+    }
+
+    pub fn verdict(&self, live: u64) -> String {
+        let share = |bytes: u64| format!("{}% of the live bytes", (bytes * 100 / live.max(1)).min(100));
+        match *self {
+            Self::Finding(finding) => {
+                let (name, share) = (self.name().to_uppercase(), share(bytes_of(finding)));
+                let holder = finding["holder"].as_str().map(|holder| format!(" by {}", printable(holder)));
+                let details =
+                    finding["text"].as_str().map(|text| format!("\n{}\nLargest now:", text.trim_end()));
+                format!(
+                    "{name}: {share} are held{}.{}",
+                    holder.unwrap_or_default(),
+                    details.unwrap_or_default()
+                )
+            }
+            Self::RisingBySteps { bytes, steps } => {
+                let (share, rate) = (share(bytes), Amount(bytes / steps));
+                format!("PROBABLY A LEAK: {share} piled up over the last {steps} steps, {rate} a step.")
+            }
+            Self::RisingByEpochs(bytes) => {
+                format!(
+                    "PROBABLY A LEAK: {} are from lines that left more behind in each epoch.",
+                    share(bytes)
+                )
+            }
+            Self::Crowded(bytes) => {
+                let (others, live) = (Amount(bytes), Amount(live));
+                format!("ANOTHER PROCESS: about {others} of the card is not this job's, which has {live}.")
+            }
+            Self::Fragmented(bytes) => {
+                format!(
+                    "FRAGMENTED: PyTorch's allocator holds {} that is free, in pieces too small.",
+                    Amount(bytes)
+                )
+            }
+            Self::TooLarge { is_first_step } => String::from(match is_first_step {
+                Some(true) => {
+                    "NOT A LEAK: nothing is left from earlier steps. One step needs more than there is."
+                }
+                Some(false) => "NO LEAK FOUND: earlier steps fitted, and this one needs more than there is.",
+                None => "NO LEAK FOUND: but no epoch has been marked, so none was looked for.",
+            }),
+        }
+    }
+
+    pub fn advice(&self) -> String {
+        let remedy = match self.name() {
+            "too_large" => "Use a smaller batch, or activation checkpointing.",
+            "other_process" => "See nvidia-smi for what else runs on this card.",
+            "fragmented" => "Let caulk place the blocks, with CAULK=1.",
+            "garbage" => "Break the cycle, or call gc.collect().",
+            "filling" => "Lower the bound, or keep those tensors on the CPU.",
+            "held" => "Drop that reference.",
+            _ => "Stop keeping those tensors, or keep their .item() or .detach().cpu().",
+        };
+        format!("empty_cache() will not help. {remedy}")
+    }
+}
