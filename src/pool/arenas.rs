@@ -52,6 +52,10 @@ impl Arenas {
         }
     }
 
+    pub fn stream_count(&self) -> usize {
+        self.by_stream.len()
+    }
+
     fn switch_to(&mut self, stream: Stream) -> [ArenaId; 2] {
         let new = |class| self.all.insert(Arena { stream, class, holes: Holes::default(), pending: 0 });
         let arenas = *self.by_stream.entry(stream).or_insert_with(|| Class::ALL.map(new));

@@ -46,12 +46,15 @@ impl<D: Driver, T: Copy> Pool<D, T> {
     #[inline(never)]
     pub(super) fn place_slowly(&mut self, arena: ArenaId, size: u64) -> Result<SpanId, Refusal> {
         let stream = self.arenas.all[arena].stream;
-        if self.has_spare_pages() && !self.is_capturing {
+        let mut spot = self.choose(arena, size);
+        // A lone stream that has found its way round a conflict gains nothing from fences.
+        let is_content = self.arenas.stream_count() == 1 && spot.is_some_and(|spot| spot.to_map == 0);
+        if !is_content && self.has_spare_pages() && !self.is_capturing {
             self.fences.wish();
             self.fences.record(&mut self.driver, stream);
             self.poll();
+            spot = self.choose(arena, size);
         }
-        let spot = self.choose(arena, size);
         let placed =
             spot.map_or_else(|| self.add_range(arena, size), Ok).and_then(|spot| self.occupy(spot, size));
         match placed {
