@@ -80,7 +80,11 @@ pub extern "C" fn caulk_free(block: *mut c_void, _size: usize, _device: c_int, _
 
 #[unsafe(no_mangle)]
 pub extern "C" fn caulk_record_stream(block: *mut c_void, stream: *mut c_void) {
-    guarded((), || devices::record_stream(Address(block as u64), Stream(stream as u64), None));
+    guarded((), || {
+        let (address, stream) = (Address(block as u64), Stream(stream as u64));
+        devices::record_stream(address, stream, None);
+        direct::record_stream(address, stream);
+    });
 }
 
 #[unsafe(no_mangle)]
