@@ -12,6 +12,7 @@ from collections.abc import Sequence
 
 COMMANDS = [
     "run",
+    "doctor",
     "report",
     "selftest",
 ]

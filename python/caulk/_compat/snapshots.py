@@ -117,9 +117,7 @@ def _merge_events(traces: list[list[Record]]) -> None:
         delegated = (entry for entry in traces[device] if entry["action"] != "oom")
         frames = _frames(event["site"] for event in events)
         pooled = (_trace_entry(event, frames[event["site"]]) for event in events)
-        traces[device] = list(heapq.merge(pooled, delegated, key=lambda entry: entry["time_us"]))[
-            -limit:
-        ]
+        traces[device] = list(heapq.merge(pooled, delegated, key=lambda entry: entry["time_us"]))[-limit:]
 
 
 def _trace_entry(event: Record, frames: list[Record]) -> Record:

@@ -115,7 +115,7 @@ impl TorchStream {
 }
 
 /// `c10::MempoolId_t`.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)]
 pub struct PoolId(u64, u64);
 

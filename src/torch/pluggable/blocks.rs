@@ -45,9 +45,10 @@ fn place(device: Device, bytes: u64, stream: Stream) -> *mut c_void {
     if routes::any_open() && routes::claim(device, stream) {
         return refusal::delegate(device, bytes, stream);
     }
-    match contained(|| devices::allocate(device, bytes, stream)) {
+    // With the error boxed, the result stays in registers.
+    match contained(|| devices::allocate(device, bytes, stream).map_err(Box::new)) {
         Ok(block) => placed(device, block, bytes, stream),
-        Err(error) => refusal::recover(device, bytes, stream, error),
+        Err(error) => refusal::recover(device, bytes, stream, *error),
     }
 }
 

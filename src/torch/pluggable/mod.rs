@@ -38,6 +38,7 @@ use super::c10::native::Native;
 use super::c10::{Functions, Unsupported};
 use super::profiler::Profiler;
 use super::watch;
+use crate::settings::settings;
 use delegation::Delegate;
 
 /// All that pooling needs from torch, found and checked before the swap.
@@ -53,6 +54,8 @@ static TORCH: OnceCell<Torch> = OnceCell::new();
 /// Says whether the loaded torch can run on the pool. It does not start CUDA.
 pub fn check() -> Result<(), Unsupported> {
     TORCH.get_or_try_init(|| {
+        // A bad value is better heard of now than at the first allocation.
+        settings();
         let native = Native::get()?;
         ErrorClass::general()?;
         Ok(Torch {

@@ -47,6 +47,7 @@ pub unsafe extern "C-unwind" fn begin(_: *mut Object, index: DeviceIndex, pool: 
 
     // SAFETY: the arguments are torch's own.
     unsafe { torch.native.method::<Begin>("beginAllocateToPool")(torch.native.object, index, pool, theirs) };
+    tracing::debug!(device = device.ordinal(), ?pool, is_capture, "delegating to a private pool");
     if is_capture {
         captures::begin(device, stream, Cause::Route(pool));
     }

@@ -93,6 +93,7 @@ fn start(devices: c_int) {
         torch.functions.register(table::owner());
     }
     if !STARTED.swap(true, AcqRel) {
+        tracing::info!(devices, "PyTorch has started CUDA on the pool");
         torch.profiler.start_pooling();
         errors::contained(|| configuration::apply(devices));
         // The Python package does this too, and says why if it fails.

@@ -159,7 +159,11 @@ def test_a_mem_pool_gets_only_the_allocations_of_its_own_thread():
     outside = block(MIB)
     (segment,) = pool.snapshot()
     place = segment["address"], segment["total_size"]
-    assert [overlap(extent(tensor), place) for tensor in (inside, *elsewhere, outside)] == [True, False, False]
+    assert [overlap(extent(tensor), place) for tensor in (inside, *elsewhere, outside)] == [
+        True,
+        False,
+        False,
+    ]
 
 
 @pytest.mark.only("pool", "pluggable")

@@ -18,7 +18,9 @@ def oom_records():
 
 def test_the_error_has_the_type_and_the_words_that_libraries_match():
     kept = torch.arange(1000).cuda()
-    wording = r"^CUDA out of memory\. Tried to allocate 4096\.00 GiB\. GPU 0 has a total capacity of 2\.00 GiB"
+    wording = (
+        r"^CUDA out of memory\. Tried to allocate 4096\.00 GiB\. GPU 0 has a total capacity of 2\.00 GiB"
+    )
     with pytest.raises(torch.OutOfMemoryError, match=wording):
         block(4 << 40)
     with pytest.raises(torch.OutOfMemoryError, match="Tried to allocate more than 1EB memory"):
@@ -53,7 +55,10 @@ def test_the_error_comes_out_of_a_backward_pass():
 
 
 def test_running_out_in_a_capture_raises():
-    with pytest.raises(torch.OutOfMemoryError, match="^CUDA out of memory"), capturing(torch.cuda.CUDAGraph()):
+    with (
+        pytest.raises(torch.OutOfMemoryError, match="^CUDA out of memory"),
+        capturing(torch.cuda.CUDAGraph()),
+    ):
         block(2 * DEVICE_BYTES)
     block(MOST)
 

@@ -59,7 +59,10 @@ def test_history_interleaves_both_caches_with_stacks():
     del ordinary
     del private
     del earlier
-    seen = [(event["action"], event["size"], line_here(event) - first) for event in events("alloc", "free_requested")]
+    seen = [
+        (event["action"], event["size"], line_here(event) - first)
+        for event in events("alloc", "free_requested")
+    ]
     assert seen == [
         ("alloc", 100, 0),
         ("alloc", 200, 2),
@@ -148,7 +151,9 @@ def test_a_tensor_can_be_annotated_and_traced_back():
     _record_memory_history(stacks="python")
     tensor, line = block(1), this_line()
     torch.cuda.memory._annotate_tensor(tensor, "mask")
-    assert [(event["addr"], event["user_metadata"]) for event in events("annotate")] == [(tensor.data_ptr(), "mask")]
+    assert [(event["addr"], event["user_metadata"]) for event in events("annotate")] == [
+        (tensor.data_ptr(), "mask")
+    ]
     assert line_here({"frames": torch.cuda.memory._allocation_traceback(tensor.data_ptr())}) == line
 
 

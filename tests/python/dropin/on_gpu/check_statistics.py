@@ -87,7 +87,10 @@ def test_reserved_is_what_the_driver_has_given_to_both_caches():
 def test_devices_are_counted_apart():
     before = [torch.cuda.memory_allocated(device) for device in range(2)]
     kept = block(2 * MIB, "cuda:1")
-    assert [torch.cuda.memory_allocated(device) for device in range(2)] == [before[0], before[1] + kept.nbytes]
+    assert [torch.cuda.memory_allocated(device) for device in range(2)] == [
+        before[0],
+        before[1] + kept.nbytes,
+    ]
 
 
 def test_a_device_that_does_not_exist_is_refused():

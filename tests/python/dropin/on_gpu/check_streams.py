@@ -115,7 +115,9 @@ def test_a_peer_may_use_pages_mapped_before_and_after_it_was_admitted():
 
     def is_open_to_device_0(tensor):
         rights, address = ctypes.c_uint64(), ctypes.c_uint64(tensor.data_ptr())
-        status = ctypes.CDLL("libcuda.so.1").cuMemGetAccess(ctypes.byref(rights), ctypes.byref(Location(1, 0)), address)
+        status = ctypes.CDLL("libcuda.so.1").cuMemGetAccess(
+            ctypes.byref(rights), ctypes.byref(Location(1, 0)), address
+        )
         return status == 0 and rights.value == 3
 
     earlier = block(8 * MIB, "cuda:1")

@@ -18,7 +18,9 @@ def pytest_configure(config):
         ctypes.CDLL(caulk.library_path())  # Before torch, which is the harder order.
         import torch
 
-        allocator = torch.cuda.memory.CUDAPluggableAllocator(caulk.library_path(), "caulk_malloc", "caulk_free")
+        allocator = torch.cuda.memory.CUDAPluggableAllocator(
+            caulk.library_path(), "caulk_malloc", "caulk_free"
+        )
         torch.cuda.memory.change_current_allocator(allocator)
 
 

@@ -28,7 +28,9 @@ def counting():
     """Yields a dictionary that, after the block, holds the driver calls made inside it."""
     before, made = simgpu.counts(), {}
     yield made
-    made.update({name: n - before.get(name, 0) for name, n in simgpu.counts().items() if n != before.get(name, 0)})
+    made.update(
+        {name: n - before.get(name, 0) for name, n in simgpu.counts().items() if n != before.get(name, 0)}
+    )
 
 
 @contextlib.contextmanager

@@ -1,0 +1,63 @@
+"""`CAULK=...` with no change to the script."""
+
+import pytest
+
+WHAT_IS_LOADED = """
+    import json, sys
+    modules = sorted(name for name in sys.modules if name.startswith("caulk"))
+    import caulk
+    caulk.epoch()
+    assert caulk.library_path().endswith("libcaulk.so")
+    print(json.dumps([modules, "libcaulk" in open("/proc/self/maps").read(), "torch" in sys.modules]))
+"""
+
+
+@pytest.mark.parametrize("value", [None, "", "0"])
+def test_when_off_nothing_is_imported_at_start_up_and_epoch_does_nothing(run_job, value):
+    job = run_job(WHAT_IS_LOADED, caulk=value)
+    assert job.result() == [[], False, False]
+    assert (job.stderr, job.records()) == ("", [])
+
+
+def test_a_process_that_never_imports_torch_loads_only_the_hook(run_job):
+    job = run_job(WHAT_IS_LOADED)
+    assert job.result() == [["caulk", "caulk._startup"], False, False]
+    assert (job.stderr, job.records()) == ("", [])
+
+
+def test_without_a_gpu_host_memory_is_reported_even_after_a_bare_find_spec(run_job):
+    job = run_job(
+        """
+        import importlib.util
+        assert importlib.util.find_spec("torch")
+        import torch.nn
+        import caulk
+        kept = torch.empty(1 << 20, dtype=torch.uint8)
+        caulk.epoch()
+        """,
+        caulk=" ON ",
+    )
+    epoch = job.records("epoch")[0]
+    assert epoch["mode"] == "host"
+    assert epoch["usage"]["host"]["live"] >= 1 << 20
+
+
+def test_a_bad_value_names_the_choices_and_the_job_runs(run_job):
+    job = run_job("import torch, caulk; caulk.epoch()", caulk="wach")
+    assert "CAULK='wach' is not understood" in job.stderr and "watch" in job.stderr
+    assert job.records() == []
+
+
+def test_a_torchrun_rank_and_its_spawned_child_are_pooled(run_command, tmp_path):
+    (tmp_path / "job.py").write_text(
+        "import simgpu, torch\n"
+        "def report(_):\n"
+        "    torch.empty(1, device='cuda')\n"
+        "    print('mapped' if 'cuMemMap' in simgpu.counts() else 'native', flush=True)\n"
+        "if __name__ == '__main__':\n"
+        "    report(None)\n"
+        "    torch.multiprocessing.spawn(report)\n"
+    )
+    launcher = ["python", "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    job = run_command(*launcher, "job.py", gpu=True, directory=tmp_path)
+    assert job.stdout.split() == ["mapped", "mapped"]
