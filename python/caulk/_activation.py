@@ -1,10 +1,10 @@
 """Chooses the mode, and starts attribution and monitoring."""
 
 import importlib
-import importlib.util
 import os
 import sys
 import threading
+from collections.abc import Callable
 from typing import Literal
 
 from caulk._message import say
@@ -17,6 +17,7 @@ _OFF_WORDS = ("", "0", "false", "off", "no")
 
 _lock = threading.RLock()
 _mode: Mode | None = None
+_mark: Callable[[], None] | None = None
 
 
 def install_from_environment() -> None:
@@ -52,8 +53,8 @@ def mark_epoch() -> None:
     # Handing torch the library as a pluggable allocator also switches caulk on.
     if _mode is None and "torch" in sys.modules and library.is_loaded() and allocator.attach():
         install()
-    if _mode is not None and importlib.util.find_spec("caulk._monitor"):
-        importlib.import_module("caulk._monitor").mark_epoch()
+    if _mark is not None:
+        _mark()
 
 
 def _switch() -> str:
@@ -83,11 +84,12 @@ def _start_allocator() -> Mode:
 
 
 def _start_reporting(mode: Mode) -> None:
+    global _mark
     try:
-        from caulk import _attribution
+        from caulk import _attribution, _monitor
 
         _attribution.start()
-        if importlib.util.find_spec("caulk._monitor"):
-            importlib.import_module("caulk._monitor").start(mode)
+        _monitor.start(mode)
+        _mark = _monitor.mark_epoch
     except Exception as error:
         say(f"reporting could not start, so the job runs without it: {error!r}")

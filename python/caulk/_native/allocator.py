@@ -36,7 +36,7 @@ def watch() -> str | None:
 
 def adopt(device: int, reserved: int, blocks: Sequence[tuple[int, int]]) -> None:
     """Enters the (address, size) of blocks that were live before watching began."""
-    pairs = (ctypes.c_uint64 * 2 * len(blocks))(*blocks)
+    pairs = (ctypes.c_uint64 * (2 * len(blocks)))(*(word for block in blocks for word in block))
     call = function(
         "caulk_private_adopt", None, ctypes.c_int, ctypes.c_uint64, ctypes.c_void_p, ctypes.c_size_t
     )

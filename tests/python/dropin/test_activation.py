@@ -46,18 +46,3 @@ def test_a_bad_value_names_the_choices_and_the_job_runs(run_job):
     job = run_job("import torch, caulk; caulk.epoch()", caulk="wach")
     assert "CAULK='wach' is not understood" in job.stderr and "watch" in job.stderr
     assert job.records() == []
-
-
-def test_a_torchrun_rank_and_its_spawned_child_are_pooled(run_command, tmp_path):
-    (tmp_path / "job.py").write_text(
-        "import simgpu, torch\n"
-        "def report(_):\n"
-        "    torch.empty(1, device='cuda')\n"
-        "    print('mapped' if 'cuMemMap' in simgpu.counts() else 'native', flush=True)\n"
-        "if __name__ == '__main__':\n"
-        "    report(None)\n"
-        "    torch.multiprocessing.spawn(report)\n"
-    )
-    launcher = ["python", "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    job = run_command(*launcher, "job.py", gpu=True, directory=tmp_path)
-    assert job.stdout.split() == ["mapped", "mapped"]

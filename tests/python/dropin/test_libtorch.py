@@ -31,11 +31,12 @@ def built(tmp_path_factory):
         *packages.glob("nvidia/*/include"),
         packages / "triton/backends/nvidia/include",
     ]
+    compiler = ["g++", "-std=c++20", "-shared", "-fPIC", *(f"-isystem{path}" for path in includes)]
     for command in [
-        ["g++", "-std=c++20", "-shared", "-fPIC", *(f"-isystem{path}" for path in includes), JOBS / "libtorch_job.cpp", "-o", "libjob.so", *LINK],
+        [*compiler, JOBS / "libtorch_job.cpp", "-o", "libjob.so", *LINK],
         ["gcc", JOBS / "linked_main.c", "-o", "linked", folder / "libjob.so", *LINK],
         ["gcc", JOBS / "loading_main.c", "-o", "loading", "-ldl"],
-    ]:  # fmt: skip
+    ]:
         subprocess.run(command, cwd=folder, check=True)
     return folder
 

@@ -12,9 +12,9 @@ namespace pluggable = torch::cuda::CUDAPluggableAllocator;
 extern "C" int run_job(const char* path) {
   constexpr size_t kSize = 64 << 20;
   void* caulk = dlopen(path, RTLD_NOW);
-  pluggable::changeCurrentAllocator(
-      pluggable::createCustomAllocator((void* (*)(size_t, int, cudaStream_t))dlsym(caulk, "caulk_malloc"),
-                                       (void (*)(void*, size_t, int, cudaStream_t))dlsym(caulk, "caulk_free")));
+  pluggable::changeCurrentAllocator(pluggable::createCustomAllocator(
+      (void* (*)(size_t, int, cudaStream_t))dlsym(caulk, "caulk_malloc"),
+      (void (*)(void*, size_t, int, cudaStream_t))dlsym(caulk, "caulk_free")));
   at::detail::getCUDAHooks().init();
 
   c10::DataPtr block = caching::get()->allocate(kSize);

@@ -18,7 +18,9 @@ def hugging_face():
     )
     transformers.BertForSequenceClassification(configuration).save_pretrained("model")
     # Loading onto a GPU reads the allocator's statistics, and warms it up.
-    model = transformers.BertForSequenceClassification.from_pretrained("model", device_map="cuda")
+    model = transformers.BertForSequenceClassification.from_pretrained(
+        "model", device_map="cuda", use_kernels=False
+    )
     data = [{"input_ids": torch.zeros(16, dtype=torch.long), "labels": 0}] * 16
     arguments = transformers.TrainingArguments(
         "trainer",

@@ -56,7 +56,7 @@ def test_the_error_comes_out_of_a_backward_pass():
 
 def test_running_out_in_a_capture_raises():
     with (
-        pytest.raises(torch.OutOfMemoryError, match="^CUDA out of memory"),
+        pytest.raises(torch.OutOfMemoryError, match=r"^CUDA out of memory"),
         capturing(torch.cuda.CUDAGraph()),
     ):
         block(2 * DEVICE_BYTES)

@@ -176,7 +176,7 @@ def test_the_fraction_is_a_limit_that_can_be_reached():
     torch.cuda.set_per_process_memory_fraction(0.5)
     block(int(DEVICE_BYTES * 0.499) - torch.cuda.memory_reserved())
     torch.cuda.empty_cache()
-    with pytest.raises(torch.OutOfMemoryError, match="1024.00 MiB allowed"):
+    with pytest.raises(torch.OutOfMemoryError, match=r"1024\.00 MiB allowed"):
         block(DEVICE_BYTES // 2)
     del kept
 
