@@ -34,7 +34,7 @@ class Announcer:
             self._remember(group)
         for group in text.grouped(_gone(previous, record)):
             has_news = True
-            details.append(text.withdrawal(group))
+            details.append(text.withdrawal(group, record.findings))
         if record.unit == "window" and not has_news and not self._is_time_for(record, is_early):
             return []
         # Changes are since the line above, which for windows need not be the last record.

@@ -8,8 +8,9 @@ import dis
 import functools
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from types import CodeType, FrameType
 from typing import Literal
 
@@ -21,7 +22,7 @@ Repetition = Literal["once", "stream", "loop"]
 Position = tuple[str, str, int]  # File, function and line.
 
 _JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
-_TRAINING_NAMES = frozenset({"optim", "torch.optim", "backward", "Trainer", "fit"})
+_TRAINING_NAMES = frozenset({"optim", "torch.optim", "Trainer"})
 
 
 def repetition(frame: FrameType | None) -> Repetition:
@@ -70,17 +71,28 @@ class Plans:
     training: bool
 
 
-def plans(frame: FrameType | None) -> Plans:
+def plans(frame: FrameType | None, is_users: Callable[[str], bool]) -> Plans:
     marks = training = False
     package = sys.modules["caulk"]
     for caller in _outward(frame):
-        names = names_in(caller.f_code)
-        if not training and caller.f_globals.get("__name__") == "__main__":
-            training = not names.isdisjoint(_TRAINING_NAMES)
-        for name in names:
-            value = caller.f_globals.get(name)
-            marks |= value is package.epoch or ("epoch" in names and (value is package or name == "caulk"))
+        if is_users(caller.f_code.co_filename):
+            names = names_in(caller.f_code)
+            training |= not names.isdisjoint(_TRAINING_NAMES)
+            marks |= any(caller.f_globals.get(name) is package.epoch for name in names)
+            aliases = {name for name in names if name == "caulk" or caller.f_globals.get(name) is package}
+            marks |= _reads_epoch(caller.f_code, aliases)
     return Plans(marks, training)
+
+
+def _reads_epoch(code: CodeType, modules: set[str]) -> bool:
+    """Whether the code has `module.epoch` for one of these names. A variable `epoch` proves nothing."""
+    if not modules or "epoch" not in names_in(code):
+        return False
+    for first, second in pairwise(dis.get_instructions(code)):
+        is_read = second.opname in ("LOAD_ATTR", "LOAD_METHOD") and second.argval == "epoch"
+        if is_read and type(first.argval) is str and first.argval in modules:
+            return True
+    return any(_reads_epoch(each, modules) for each in code.co_consts if isinstance(each, CodeType))
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ def with_forecasts(findings: Sequence[Finding], usage: Mapping[str, Usage], limi
     if not rates:
         return list(findings)
     levels = limits.levels()
-    rooms = {place: _device_room(place, usage.get(place)) for place in rates if is_device(place)}
+    rooms = {place: device_room(place, usage.get(place)) for place in rates if is_device(place)}
     rooms["ram"] = min((levels[each].room for each in RAM if each in levels), default=None)
 
     def forecast(finding: Finding) -> Finding:
@@ -47,20 +47,20 @@ def _place(finding: Finding) -> str:
     return finding.memory if is_device(finding.memory) else "ram"
 
 
-def _device_room(memory: str, usage: Usage | None) -> int | None:
+def device_room(memory: str, usage: Usage | None) -> int | None:
     """What the peak can still grow by: it is the peak that will not fit."""
     if usage is None or not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
         return None
-    if torch.cuda.is_current_stream_capturing():
-        return None
-    device = int(memory.partition(":")[2])
     try:
-        free, total = torch.cuda.mem_get_info(device)
-        allowed = torch.cuda.get_per_process_memory_fraction(device) * total
-        reserved = max(usage.reserved, usage.live)
-    except RuntimeError:
+        # On the watchdog's thread the current device is 0, where this rank may have no context.
+        with torch.cuda.device(int(memory.partition(":")[2])):
+            if torch.cuda.is_current_stream_capturing():
+                return None
+            free, total = torch.cuda.mem_get_info()
+            allowed = torch.cuda.get_per_process_memory_fraction() * total
+    except RuntimeError:  # After a kernel has failed, every call does.
         return None
-    return max(int(min(allowed, reserved + free)) - usage.peak, 0)
+    return max(int(min(allowed, max(usage.reserved, usage.live) + free)) - usage.peak, 0)
 
 
 def _shares_by_descriptor() -> bool:

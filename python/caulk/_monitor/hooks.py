@@ -9,6 +9,7 @@ import sys
 import time
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from types import FrameType
 from typing import Any, Protocol, TypeVar
 
@@ -98,10 +99,11 @@ def await_forward_call() -> bool:
 
 def uncompiled(function: _Function, *, callees_too: bool = True) -> _Function:
     """Keeps Dynamo from compiling the function when compiled code calls it, without importing Dynamo."""
-    frames: Any = torch._C._dynamo.eval_frame
-    actions = frames._FrameAction
-    strategy = frames._FrameExecStrategy(actions.SKIP, actions.SKIP if callees_too else actions.DEFAULT)
-    frames.set_code_exec_strategy(function.__code__, strategy)
+    with suppress(AttributeError):  # Under an unknown torch, Dynamo may then try, and give up by itself.
+        frames: Any = torch._C._dynamo.eval_frame
+        actions = frames._FrameAction
+        strategy = frames._FrameExecStrategy(actions.SKIP, actions.SKIP if callees_too else actions.DEFAULT)
+        frames.set_code_exec_strategy(function.__code__, strategy)
     return function
 
 

@@ -1,6 +1,7 @@
 """One process's reporting, from its start to its exit or its first fault."""
 
 import atexit
+import math
 import multiprocessing.util
 import os
 import threading
@@ -12,7 +13,8 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from caulk._message import say
-from caulk._monitor import hooks
+from caulk._monitor import exceptions, hooks
+from caulk._monitor.climb import Climb
 from caulk._monitor.finder import EpochFinder
 from caulk._monitor.out_of_memory import Amender
 from caulk._monitor.passes import Pass
@@ -22,7 +24,8 @@ from caulk._monitor.watchdog import Watchdog
 from caulk._monitor.workers.crews import Crews
 from caulk._native import ledger
 
-_LONGEST_SLEEP = 1.0
+_LONGEST_SLEEP = 0.5
+_EXIT_PATIENCE = 5.0
 
 
 class Monitor:
@@ -37,8 +40,9 @@ class Monitor:
         self._pid = os.getpid()
         self._lock = threading.RLock()
         self._stopping = threading.Event()
-        self._is_started = False
+        self._thread: threading.Thread | None = None
         self._has_worked = False
+        self._next_look = math.inf if mode == "host" else 1
         self._crews = Crews()
         self._finder = EpochFinder(self, self._report, self._lock)
 
@@ -56,6 +60,8 @@ class Monitor:
         return self.is_on
 
     def failed(self, error: Exception) -> None:
+        if exceptions.is_from_signal_handler(error):
+            raise error
         if self._switch_off():
             place = traceback.extract_tb(error.__traceback__)[-1]
             say(
@@ -78,11 +84,15 @@ class Monitor:
             self._finder.marked()
 
     def stepped(self, optimizer: int) -> None:
-        if not self._finder.spans.steps:
+        spans = self._finder.spans
+        if not spans.steps:
             if not self._wake():
                 return
             self._reporter.publish(steps=1)
         self._finder.stepped(optimizer)
+        if spans.steps >= self._next_look:
+            with self._lock:
+                self._next_look = spans.steps + self._climb.look(spans.steps)
 
     def pass_began(self, new: Pass) -> None:
         if self._wake():
@@ -131,6 +141,10 @@ class Monitor:
     def _amender(self) -> Amender:
         return Amender(self._reporter)
 
+    @cached_property
+    def _climb(self) -> Climb:
+        return Climb(self._reporter)
+
     def _report(self, span: Span) -> None:
         if self.is_on:
             self._reporter.end_span(span, self._finder.spans.steps)
@@ -141,17 +155,18 @@ class Monitor:
             self._has_worked = True
             if get_worker_info() is not None:
                 self._switch_off()
-            elif not self._is_started:
+            elif self._thread is None:
+                ledger.restart_trends()  # They are its parent's.
                 self._start()
                 # A child that multiprocessing forked leaves without running `atexit`.
                 multiprocessing.util.Finalize(None, self._exit, exitpriority=100)
         return self.is_on
 
     def _start(self) -> None:
-        self._is_started = True
         self._reporter.publish(steps=0)
         watchdog = Watchdog(self._reporter, self._lock)
-        threading.Thread(target=self._watch, args=(watchdog,), name="caulk", daemon=True).start()
+        self._thread = threading.Thread(target=self._watch, args=(watchdog,), name="caulk", daemon=True)
+        self._thread.start()
         atexit.register(self._exit)
 
     def _watch(self, watchdog: Watchdog) -> None:
@@ -169,6 +184,8 @@ class Monitor:
 
     def _finish(self) -> None:
         self._stopping.set()
+        if self._thread is not None:
+            self._thread.join(_EXIT_PATIENCE)
         with self._lock:
             if get_worker_info() is None:
                 self._finder.finish()

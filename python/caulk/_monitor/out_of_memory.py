@@ -31,10 +31,10 @@ def install(amend: Callable[[str], str]) -> None:
     original = torch.OutOfMemoryError.__init__
 
     @hooks.uncompiled
-    def __init__(self: Exception, *args: Any, **kwargs: Any) -> None:
+    def __init__(self: BaseException, *args: Any, **kwargs: Any) -> None:
         if len(args) == 1 and type(args[0]) is str and _OPEN_VERDICT.search(args[0]):
             args = (amend(args[0]),)
-        original(self, *args, **kwargs)  # type: ignore[arg-type]
+        original(self, *args, **kwargs)
 
     torch.OutOfMemoryError.__init__ = __init__  # type: ignore[method-assign]
 

@@ -160,6 +160,6 @@ def _best(candidates: list[Pass]) -> Pass | None:
     for candidate in reversed(candidates):
         if candidate.is_open and (best is None or candidate.encloses(best)):
             best = candidate
-    # A pass that has run out may have fed it, by accumulating gradients or through a wrapper that reads ahead.
+    # A pass that has run out may have fed it, by accumulating gradients or by being read ahead.
     spent = (each for each in reversed(candidates) if each.is_exhausted and each.had_gradients)
     return best or next(spent, None)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from caulk._diagnosis import Diagnoser
 from caulk._message import say
-from caulk._monitor import collector, ending, standing, usage
+from caulk._monitor import collector, exceptions, standing, usage
 from caulk._monitor.announcer import Announcer
 from caulk._monitor.forecast import with_forecasts
 from caulk._monitor.spans import Span, Spans
@@ -40,6 +40,7 @@ class Reporter:
         self._diagnosed: Sequence[Finding] = ()  # Before any was held back.
         self._windows_usage: dict[str, Usage] = {}  # Since the last epoch.
         self._run_usage: dict[str, Usage] = {}
+        self._suspects: dict[str, Sequence[Finding]] = {}
         self._last_live: dict[str, int] = {}
 
     def end_span(self, span: Span, steps: int) -> None:
@@ -52,7 +53,8 @@ class Reporter:
             sample = self._sampler.sample(self.crews.pids())
             memories = self._usage(epoch, span)
             self._diagnosed = self._diagnose(epoch, sample, span)
-            findings = standing.despite(span.doubt, with_forecasts(self._diagnosed, memories, self.limits))
+            findings = with_forecasts(self._diagnosed, memories, self.limits)
+            findings = standing.despite(span.doubt, findings, self.findings)
             ids = {finding.id for finding in findings}
             record = EpochRecord(
                 epoch=span.number,
@@ -67,6 +69,8 @@ class Reporter:
             )
             self.findings, self.unit = record.findings, record.unit
             self.write(record)
+            for leak in (finding for finding in findings if finding.verdict == "leak"):
+                self._suspects.pop(leak.memory, None)
             if record.findings or record.withdrawn:
                 self.publish(steps)
             is_early = span.doubt is not None and span.doubt.reason == "early"
@@ -75,10 +79,18 @@ class Reporter:
 
     def publish(self, steps: int) -> None:
         """Leaves with the library what it will say if the device runs out of memory."""
-        notes = [
-            as_json(each) | {"text": "\n".join(text.in_full([each], self.unit))} for each in self.findings
-        ]
+        findings = [*self.findings, *(each for found in self._suspects.values() for each in found)]
+        notes = [as_json(each) | {"text": "\n".join(text.in_full([each], self.unit))} for each in findings]
         ledger.publish_notes(self._mode, notes, steps)
+
+    def suspect(self, memory: str, findings: Sequence[Finding], steps: int) -> None:
+        """Sets what is blamed, beside the findings that stand, should this memory run out."""
+        standing_ids = {finding.id for finding in self.findings}
+        before = self._suspects.pop(memory, None)
+        if findings:
+            self._suspects[memory] = [finding for finding in findings if finding.id not in standing_ids]
+        if findings or before:
+            self.publish(steps)
 
     def note_live_bytes(self) -> None:
         """If this is the last epoch, they are the last figures from while its variables were alive."""
@@ -104,7 +116,7 @@ class Reporter:
                 epochs=spans.epochs,
                 windows=spans.windows,
                 steps=spans.steps,
-                exception=ending.uncaught_exception(),
+                exception=exceptions.uncaught_exception(),
                 usage=memories,
                 findings=self.findings,
             )

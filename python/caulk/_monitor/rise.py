@@ -1,6 +1,8 @@
 """Tells a figure that keeps rising from one that is noisy, or that stepped up and stayed."""
 
 from collections import deque
+from itertools import pairwise
+from statistics import median
 from typing import NamedTuple
 
 _RISES = 3
@@ -48,18 +50,19 @@ class Rise:
         return self._now.span - self._start.span
 
     def rate(self, length: float) -> int:
-        """The recent gain in a span of this length."""
-        first = self._points[0]
-        return round((self._now.value - first.value) * length / max(self._now.length - first.length, 1e-9))
+        """The recent gain in a span of this length. A median, so that one jump does not set it."""
+        return round(length * median(self._slopes() or [0]))
+
+    def _slopes(self) -> list[float]:
+        return [(new.value - old.value) / (new.length - old.length) for old, new in pairwise(self._points)]
 
     def _is_convincing(self) -> bool:
         if self.rises < _RISES:
             return False
-        first, second, before_last, last = self._points
-        earlier = (second.value - first.value) / (second.length - first.length)
-        latest = (last.value - before_last.value) / (last.length - before_last.length)
-        is_dying_away = latest < earlier / 3  # As the warm-up of a cache or a heap does.
-        return not is_dying_away and (last.span - first.span == _RISES or self.rises >= _SLOW_RISES)
+        slopes = self._slopes()
+        is_dying_away = slopes[-1] < slopes[0] / 3  # As the warm-up of a cache or a heap does.
+        is_unbroken = self._points[-1].span - self._points[0].span == _RISES
+        return not is_dying_away and (is_unbroken or self.rises >= _SLOW_RISES)
 
     def _has_stalled(self) -> bool:
         if len(self._points) < 2:

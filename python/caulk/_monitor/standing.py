@@ -26,13 +26,15 @@ def at_exit(before: Sequence[Finding], now: Sequence[Finding]) -> list[Finding]:
     return kept + [new for new in now if new.verdict in _UNBOUNDED and new.holder and new.memory not in taken]
 
 
-def despite(doubt: Doubt | None, findings: Sequence[Finding]) -> list[Finding]:
+def despite(doubt: Doubt | None, findings: Sequence[Finding], before: Sequence[Finding]) -> list[Finding]:
     """Holds back alarms that time may disprove, unless the memory would be full before it could."""
     if doubt is None:
         return list(findings)
+    stood = {(finding.id, finding.verdict) for finding in before}
     standing = []
     for finding in findings:
-        if finding.epochs_left is not None and finding.epochs_left <= doubt.spans:
+        is_pressing = finding.epochs_left is not None and finding.epochs_left <= doubt.spans
+        if is_pressing or (finding.id, finding.verdict) in stood:
             standing.append(finding)
         elif doubt.reason == "partial" and finding.verdict in _UNBOUNDED:
             summary = "a leak unless it is let go when the epoch ends"

@@ -2,7 +2,9 @@
 
 import threading
 import time
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
 
 from caulk._message import say
 from caulk._monitor import usage
@@ -11,7 +13,7 @@ from caulk._native import ledger
 from caulk._process import kernel
 from caulk._process.limits import RAM, Level, Resource
 from caulk._process.sample import ProcessSample, private_total
-from caulk._process.sampler import ALWAYS_COUNTED, measure_process, measure_workers
+from caulk._process.sampler import measure_process, measure_workers
 from caulk._report import text
 from caulk._report.findings import Finding
 from caulk._report.records import WarningRecord
@@ -111,33 +113,39 @@ class Watchdog:
         standing = [finding for finding in self._reporter.findings if _counts(finding.memory, level)]
         is_urgent = seconds_left is not None and seconds_left < 2 * _SHORT_NOTICE
         is_known = any(finding.verdict in ("leak", "growing") for finding in standing)
+        record = self._record(level, seconds_left, standing, counting_seconds=0 if is_urgent else 0.1)
         if is_urgent or is_known:
-            self._write(level, seconds_left, standing, count_pages=not is_urgent)
+            self._reporter.write(record)
+            say("\n".join(text.warning(record, self._reporter.unit)))
         if is_known:
             return
-        live = {memory: size for memory, size in ledger.live_bytes().items() if _counts(memory, level)}
-        with self._lock:
-            found = self._reporter.explain_now(max(live, key=live.__getitem__, default="host"), rising=True)
-        known = {finding.id for finding in standing}
-        found = [finding for finding in found if finding.id not in known]
-        if found or not is_urgent:
-            self._write(level, seconds_left, [*found, *standing], count_pages=True)
+        news = self._search(level, is_rising=seconds_left is not None, known=standing)
+        record = replace(record, findings=_most_urgent([*news, *standing]))
+        if news or not is_urgent:
+            self._reporter.write(record)
+            shown = replace(record, message="what holds it:", sites=(), findings=_most_urgent(news))
+            say("\n".join(text.warning(shown if is_urgent else record, self._reporter.unit)))
 
-    def _write(
-        self, level: Level, seconds_left: float | None, findings: list[Finding], count_pages: bool
-    ) -> None:
+    def _search(self, level: Level, *, is_rising: bool, known: Sequence[Finding]) -> list[Finding]:
+        live = {memory: count for memory, count in ledger.live_bytes().items() if _counts(memory, level)}
+        if not live:
+            return []
+        largest = max(live, key=live.__getitem__)
+        with self._lock:
+            found = self._reporter.explain_now(largest, rising=is_rising)
+        ids = {finding.id for finding in known}
+        return [finding for finding in found if finding.id not in ids and _counts(finding.memory, level)]
+
+    def _record(
+        self, level: Level, seconds_left: float | None, findings: Sequence[Finding], counting_seconds: float
+    ) -> WarningRecord:
         epoch = ledger.open_epoch()
         crews = self._reporter.crews.pids().items()
-        workers = [
-            worker
-            for loader, pids in crews
-            for index, pid in enumerate(pids)
-            for worker in measure_workers(loader, [pid], count_pages=count_pages and index < ALWAYS_COUNTED)
-        ]
-        sample = measure_process(tuple(workers))
+        workers = (measure_workers(*crew, counting_seconds=counting_seconds) for crew in crews)
+        sample = measure_process(tuple(chain.from_iterable(workers)))
         counted = [figures for memory, figures in epoch.usage.items() if _counts(memory, level)]
         whole = sample.resident if level.resource in RAM else sum(figures.live for figures in counted)
-        record = WarningRecord(
+        return WarningRecord(
             resource=level.resource,
             used=level.used,
             limit=level.limit,
@@ -146,10 +154,12 @@ class Watchdog:
             usage=usage.of_memories(epoch),
             process=usage.of_process(sample),
             sites=usage.live_sites(counted, whole),
-            findings=tuple(sorted(findings, key=text.urgency)[:_MOST_FINDINGS]),
+            findings=_most_urgent(findings),
         )
-        self._reporter.write(record)
-        say("\n".join(text.warning(record, self._reporter.unit)))
+
+
+def _most_urgent(findings: Sequence[Finding]) -> tuple[Finding, ...]:
+    return tuple(sorted(findings, key=text.urgency)[:_MOST_FINDINGS])
 
 
 def _counts(memory: str, level: Level) -> bool:

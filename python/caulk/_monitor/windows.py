@@ -12,6 +12,7 @@ from types import FrameType
 from caulk._monitor import callers
 from caulk._monitor.passes import Pass, Passes
 from caulk._monitor.spans import Doubt, Spans
+from caulk._native import ledger
 from caulk._report.records import Source
 
 FIRST_TICKS = 2
@@ -22,7 +23,7 @@ _LONGEST_SECONDS = 600.0
 # From this length on, windows double at once until a report's millisecond is lost in them.
 _HURRIED_TICKS = 64
 _SHORTEST_SECONDS = 0.2
-# A window waits this long for the optimizer or module that ended the last one.
+# A window waits at least this long for the optimizer or module that ended the last one.
 _ALIGNMENT_TICKS = 16
 
 _PATIENCE_SECONDS = 30.0
@@ -46,7 +47,7 @@ class Schedule:
     def is_due(self, ticks: int, ticker: int) -> bool:
         """A job with several optimizers or models is only comparable with itself at the same one."""
         is_aligned = self._last_ticker in (None, ticker)
-        return ticks >= self.length + (0 if is_aligned else _ALIGNMENT_TICKS)
+        return ticks >= self.length + (0 if is_aligned else max(self.length, _ALIGNMENT_TICKS))
 
     def advance(self, length: float, seconds: float, ticker: int | None = None) -> None:
         if not self.has_begun:
@@ -71,7 +72,7 @@ class Patience:
         current = self._passes.under_way(self._spans.steps)
         if (current is not None and self._is_worth_awaiting(current)) or not callers.is_looping(frame):
             return False
-        self._plans = callers.plans(frame)
+        self._plans = callers.plans(frame, ledger.is_user_file)
         waited = time.monotonic() - self._first_due.setdefault(source, time.monotonic())
         return not self._expects_better() or waited >= _PATIENCE_SECONDS
 

@@ -45,9 +45,8 @@ class Limits:
 
     def __init__(self, root: Path = Path("/")) -> None:
         self._root = root
+        self._membership = b""
         self._cgroups: list[tuple[Path, _CgroupFiles]] = []
-        with suppress(OSError, ValueError):
-            self._cgroups = [each for each in self._find_cgroups() if _limit(*each) is not None]
 
     def levels(self) -> dict[Resource, Level]:
         found: dict[Resource, Level] = {}
@@ -59,6 +58,10 @@ class Limits:
 
     def _cgroup(self) -> Level | None:
         """The tightest of the nested cgroups: a scheduler often sets the limit above the job's own."""
+        # A scheduler may move a job, or set its limit, after it has started.
+        membership = kernel.read(f"{self._root}/proc/self/cgroup")
+        if membership != self._membership:
+            self._cgroups, self._membership = list(self._find_cgroups(membership)), membership
         levels = []
         for folder, files in self._cgroups:
             if (limit := _limit(folder, files)) is not None:
@@ -87,10 +90,10 @@ class Limits:
         limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         return Level("descriptors", kernel.descriptor_count(), limit)
 
-    def _find_cgroups(self) -> Iterator[tuple[Path, _CgroupFiles]]:
+    def _find_cgroups(self, membership: bytes) -> Iterator[tuple[Path, _CgroupFiles]]:
         """This process's memory cgroup and those above it, as far as they are mounted."""
         paths = {}
-        for line in os.fsdecode(kernel.read(f"{self._root}/proc/self/cgroup")).splitlines():
+        for line in os.fsdecode(membership).splitlines():
             _, controllers, path = line.split(":", 2)
             if "memory" in controllers.split(","):
                 paths["cgroup"] = PurePosixPath(path)

@@ -9,9 +9,9 @@ from caulk._process import heaps, kernel
 from caulk._process.allowance import Allowance
 from caulk._process.sample import ProcessSample, Worker
 
-# Workers are alike, so a few stand for all when counting pages for each would be felt.
-ALWAYS_COUNTED = 2
 _SHARE = 0.003
+# Workers are alike, so the few that can be counted in this time stand for all.
+_COUNTING_SECONDS = 0.008
 
 
 class Sampler:
@@ -45,27 +45,25 @@ class Sampler:
         return self._departed
 
     def _measure(self, loader: int, pids: Sequence[int]) -> list[Worker]:
-        workers = []
-        may_count = self._for_workers.is_left()
-        enough = time.thread_time() + _SHARE * (time.monotonic() - self._last_time)
+        is_affordable = self._for_workers.is_left()
+        seconds = max(_SHARE * (time.monotonic() - self._last_time), _COUNTING_SECONDS)
         with self._for_workers.spending():
-            for index, pid in enumerate(pids):
-                counts = may_count and (index < ALWAYS_COUNTED or time.thread_time() < enough)
-                workers += measure_workers(loader, [pid], count_pages=counts)
-        return workers
+            return measure_workers(loader, pids, counting_seconds=seconds if is_affordable else 0)
 
 
-def measure_workers(loader: int, pids: Sequence[int], *, count_pages: bool) -> list[Worker]:
-    """Leaves out those that have ended."""
-    workers = []
-    for pid in pids:
+def measure_workers(loader: int, pids: Sequence[int], *, counting_seconds: float) -> list[Worker]:
+    """Leaves out those that have ended. Private pages are counted from the last one on, while time lasts."""
+    workers: list[Worker] = []
+    enough = time.thread_time() + counting_seconds
+    for pid in reversed(pids):
+        counts_pages = counting_seconds > 0 and (not workers or time.thread_time() < enough)
         with suppress(OSError):
             if anonymous := kernel.pages(pid).anonymous:
                 private = None
                 with suppress(PermissionError):
-                    private = kernel.private_bytes(pid) if count_pages else None
+                    private = kernel.private_bytes(pid) if counts_pages else None
                 workers.append(Worker(pid=pid, loader=loader, anonymous=anonymous, private=private))
-    return workers
+    return workers[::-1]
 
 
 def measure_process(workers: tuple[Worker, ...] = ()) -> ProcessSample:

@@ -67,7 +67,8 @@ def in_full(group: Group, unit: str) -> list[str]:
         rows.append(("held by", f"{first.holder}, {via}" if via else first.holder))
     elif first.search == "truncated":
         rows.append(("held by", "not found: the search ran out of time (CAULK_SEARCH_SECONDS)"))
-    rows += [("", summary) for summary in _distinct(finding.summary for finding in group)]
+    for summary in _distinct(finding.summary for finding in group):
+        rows.append(("" if rows else "what", summary))
     fix = next((finding.fix for finding in group if finding.fix), None)
     if fix:
         rows.append(("change", _source_line(fix.file, fix.line, fix.source)))
@@ -94,9 +95,11 @@ def in_brief(group: Group, unit: str) -> str:
     return printable(line)
 
 
-def withdrawal(group: Group) -> str:
+def withdrawal(group: Group, standing: Iterable[Finding]) -> str:
     first = group[0]
-    outcome = "it has stopped growing" if first.verdict in ("leak", "growing", "filling") else "it was freed"
+    outcome = "it was freed" if first.verdict == "held" else "it has stopped growing"
+    if any(each.verdict == "filling" and each.id == first.id for each in standing):
+        outcome = "it has a bound"
     subject = _subject(group, with_summary=False) or memory_name(first.memory)
     return printable(f"WITHDRAWN  {first.verdict}, {subject}: {outcome}")
 

@@ -16,6 +16,7 @@ use crate::types::{Device, Epoch, GIB, MIB, Memory};
 /// A cause is blamed when it holds this share of the whole.
 const BLAMED_PERCENT: u64 = 10;
 /// What this process may hold on a device outside any allocator: its context and its libraries' code.
+/// On a small card it is taken to be a quarter at most.
 const OWN_OVERHEAD: u64 = 3 * GIB / 2;
 /// Free memory that the driver may be unable to hand out.
 const DRIVER_SLACK: u64 = 64 * MIB;
@@ -93,7 +94,8 @@ impl<'a> Facts<'a> {
         // A card with room for the request was not what refused it: the memory fraction was.
         let is_full = card.free < self.requested + DRIVER_SLACK;
         let others = (card.total - card.free).saturating_sub(self.usage.reserved);
-        let would_have_fitted = others > OWN_OVERHEAD + self.requested.saturating_sub(card.free);
+        let overhead = OWN_OVERHEAD.min(card.total / 4);
+        let would_have_fitted = others > overhead + self.requested.saturating_sub(card.free);
         (is_full && would_have_fitted && is_blamed_share(others, card.total))
             .then_some(Cause::Crowded(others))
     }
@@ -173,7 +175,7 @@ impl Cause<'_> {
     pub fn advice(&self) -> String {
         let remedy = match self.name() {
             "too_large" => "Use a smaller batch, or activation checkpointing.",
-            "other_process" => "See nvidia-smi for what else runs on this card.",
+            "other_process" => "See nvidia-smi: another process, or a library in this one, has the rest.",
             "fragmented" => "Let caulk place the blocks, with CAULK=1.",
             "garbage" => "Break the cycle, or call gc.collect().",
             "filling" => "Lower the bound, or keep those tensors on the CPU.",

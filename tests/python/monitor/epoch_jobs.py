@@ -249,6 +249,17 @@ def job_no_loader():
         learner.step()
 
 
+def job_caulk_and_a_variable_named_epoch():
+    source = "import caulk\nfor epoch in range(100): learner.step()"
+    exec(compile(source, __file__, "exec"), {"learner": Learner()})
+
+
+def job_updates_by_hand():
+    model = torch.nn.Linear(4, 1)
+    for _ in range(100):
+        model(torch.ones(4)).sum().backward()
+
+
 def job_two_optimizers():
     first, second, third = Learner(), Learner(), Learner()
     for _ in range(20):

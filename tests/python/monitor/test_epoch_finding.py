@@ -64,7 +64,9 @@ def test_windows_wait_for_a_mark_that_the_code_mentions(jobs):
         ("one_pass", "steps"),
         ("new_iterator_for_each_step", "steps"),
         ("validation_but_no_training_loader", "steps"),
+        ("caulk_and_a_variable_named_epoch", "steps"),
         ("inference", "forward"),
+        ("updates_by_hand", "forward"),
     ],
 )
 def test_a_job_without_epochs_gets_windows_that_lengthen(jobs, name, source):

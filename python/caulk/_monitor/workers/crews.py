@@ -35,7 +35,7 @@ class Crews:
         if id(iterator) not in self._by_iterator:
             self._by_iterator[id(iterator)] = Crew(
                 pids=tuple(worker.pid for worker in iterator._workers),
-                is_forked=iterator._workers[0]._popen.method == "fork",
+                is_forked=getattr(iterator._workers[0]._popen, "method", None) == "fork",
                 dataset_classes=tuple(_classes(iterator._dataset)),
             )
 

@@ -16,7 +16,6 @@ from caulk._monitor.rise import Rise
 from caulk._monitor.workers import probe
 from caulk._monitor.workers.crews import Crew
 from caulk._process.sample import ProcessSample, Worker, private_total
-from caulk._process.sampler import ALWAYS_COUNTED
 from caulk._report.findings import Finding, Fix, Verdict
 from caulk._report.units import plural, size
 
@@ -78,13 +77,14 @@ class _CrewTrends:
     def measure(self, workers: Sequence[Worker], length: float) -> None:
         if len(workers) != len(self._crew.pids):
             return
-        self._allocated.add(sum(worker.anonymous for worker in workers), length)
+        # Answering questions takes memory, so the worker that is asked does not stand for the others.
+        typical = workers[1:] or workers
+        self._allocated.add(mean(worker.anonymous for worker in typical) * len(workers), length)
         self._uncounted_length += length
-        shared = [
-            each.anonymous - each.private for each in workers[:ALWAYS_COUNTED] if each.private is not None
-        ]
-        if shared:
-            self._copied.add(-mean(shared) * len(workers), self._uncounted_length)
+        last = workers[-1]
+        shared = None if last.private is None else last.anonymous - last.private
+        if shared is not None:
+            self._copied.add(-shared * len(workers), self._uncounted_length)
             self._uncounted_length = 0.0
         if self._growing is None and self._allocated.rises:
             self._inquire(length)
