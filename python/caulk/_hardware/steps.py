@@ -94,4 +94,5 @@ def measure(job: Job) -> Figures:
 
 
 def task() -> Figures:
+    next(train(iter([8]), width=8))  # The first optimizer imports modules for seconds.
     return {job.__name__: measure(job) for job in JOBS}
