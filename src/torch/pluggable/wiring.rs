@@ -148,11 +148,17 @@ pub fn wire_for_caller(caller: usize, stream: Stream) {
 
 #[cold]
 fn wire_late(stream: Stream) {
-    if errors::contained(check).is_ok() && torch().functions.is_capturing(stream) {
-        errors::throw(
-            "caulk was loaded before torch, so it missed the start of this CUDA graph capture. \
-             Allocate one CUDA tensor before capturing, or load libcaulk.so after torch.",
-        );
+    if errors::contained(check).is_ok() {
+        // torch 2.8 would go on to pair a context of its own with our deleter.
+        if !torch().native.slots.is_at_least(9) {
+            errors::throw("caulk cannot take over torch 2.8 this late. Load libcaulk.so after torch.");
+        }
+        if torch().functions.is_capturing(stream) {
+            errors::throw(
+                "caulk was loaded before torch, so it missed the start of this CUDA graph capture. \
+                 Load libcaulk.so after torch, or allocate one CUDA tensor before capturing.",
+            );
+        }
     }
     if attach_or_throw() {
         start(torch().functions.device_count());

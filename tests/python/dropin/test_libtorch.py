@@ -1,5 +1,6 @@
 """The two-function call in a C++ program with no Python, whichever library loads first."""
 
+import importlib.metadata
 import importlib.util
 import subprocess
 from pathlib import Path
@@ -44,5 +45,9 @@ def built(tmp_path_factory):
 @pytest.mark.parametrize("program", ["linked", "loading"])
 def test_the_library_wires_itself(run_command, built, program):
     words = built / program, caulk.library_path(), built / "libjob.so"
-    job = run_command(*words, gpu=True, caulk=None, env={"SIMGPU_LAG": 1000})
-    assert job.stdout.split() == ["statistics", "record_stream", "out_of_memory", "empty_cache"]
+    job = run_command(*words, gpu=True, caulk=None, env={"SIMGPU_LAG": 1000}, check=False)
+    if program == "loading" and importlib.metadata.version("torch").startswith("2.8."):
+        assert (job.stdout, "Load libcaulk.so after torch" in job.stderr) == ("", True)
+    else:
+        assert job.stdout.split() == ["statistics", "record_stream", "out_of_memory", "empty_cache"], job.stderr
+        assert job.returncode == 0
