@@ -55,7 +55,7 @@ pub struct Statement {
 impl Statement {
     /// Sums the sites that share a line. `line_of` is indexed by site.
     pub fn by_line(&self, line_of: &[LineId]) -> Vec<(LineId, LineFigures)> {
-        let mut lines = Vec::new();
+        let mut lines = Vec::with_capacity(self.sites.len());
         // There are no more lines than sites.
         let mut positions = vec![None; line_of.len()];
         for (site, figures) in &self.sites {
@@ -131,7 +131,9 @@ impl Ledger {
             let figures = counters.figures;
             (figures.opening.count + figures.born.count > 0).then_some((site, figures))
         });
-        Statement { epoch: self.epoch, peak: self.peak, sites: active.collect() }
+        let mut sites = Vec::with_capacity(self.sites.len());
+        sites.extend(active);
+        Statement { epoch: self.epoch, peak: self.peak, sites }
     }
 
     /// Ends the open epoch and starts the next.

@@ -58,10 +58,10 @@ api! {
 }
 
 impl Api {
-    /// None in a process with no CPython.
+    /// None in a process with no CPython, as yet.
     pub fn get() -> Option<&'static Self> {
-        static API: OnceBox<Option<Api>> = OnceBox::new();
-        API.get_or_init(|| Box::new(Self::find())).as_ref()
+        static API: OnceBox<Api> = OnceBox::new();
+        API.get_or_try_init(|| Self::find().map(Box::new).ok_or(())).ok()
     }
 
     /// The address of the calling thread's state, or 0.
