@@ -5,13 +5,17 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from caulk._monitor.rise import Rise
 from caulk._native import ledger
+from caulk._process.rise import Rise
 from caulk._process.sample import ProcessSample
 from caulk._report.findings import Finding, Verdict
 
 # Resident memory is noisy, and libraries fill caches of their own.
 _STEP = 2 * 2**20
+# A heap's holes come and go, so they must add up to this much, and to this share of the process.
+_LEAST_HOLES = 24 * 2**20
+_LEAST_SHARE_OF_HOLES = 0.05
+_LEAST_SHARE = 0.01
 _SURE_BYTES = 64 * 2**20
 _SURE_SPANS = 6
 # What the objects around a tensor's storage take, at most.
@@ -58,6 +62,7 @@ class Unexplained:
         self._readings: deque[_Reading] = deque(maxlen=4)
         self._ids = (f"u{number}" for number in itertools.count(1))
         self._id: str | None = None
+        self._resident = 0
 
     def restart(self) -> None:
         self._rise = Rise(_STEP)
@@ -72,6 +77,7 @@ class Unexplained:
             heap_in_use=(sample.heap_in_use or known) - known,
             heap_free=sample.heap_free or 0,
         )
+        self._resident = sample.resident
         self._readings.append(reading)
         self._rise.add(reading.resident, length)
 
@@ -82,7 +88,7 @@ class Unexplained:
         )
         rate = self._rise.rate(length) if self._rise.stands else 0
         # Their sizes are estimates, so a remainder smaller than they are proves nothing.
-        if rate <= 2 * explained:
+        if rate <= 2 * explained or not (self._id or self._is_large()):
             self._id = None
             return []
         self._id = self._id or next(self._ids)
@@ -101,6 +107,11 @@ class Unexplained:
             notes=cause.notes,
         )
         return [finding]
+
+    def _is_large(self) -> bool:
+        if self._cause() is _FRAGMENTATION:
+            return self._rise.grown >= max(_LEAST_HOLES, _LEAST_SHARE_OF_HOLES * self._resident)
+        return self._rise.grown >= _LEAST_SHARE * self._resident
 
     def _cause(self) -> _Cause:
         gain = _Reading(

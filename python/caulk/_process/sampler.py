@@ -16,7 +16,7 @@ _COUNTING_SECONDS = 0.008
 
 class Sampler:
     def __init__(self) -> None:
-        self._for_heaps = Allowance(0.04, _SHARE)
+        self._for_heaps = Allowance(0.025, _SHARE)
         self._for_workers = Allowance(0.3, _SHARE)
         self._last: ProcessSample | None = None
         self._last_time = time.monotonic()

@@ -38,6 +38,7 @@ def headline(record: EpochRecord, previous: EpochRecord | None) -> str:
     has_device = any(is_device(memory) and usage.peak for memory, usage in record.usage.items())
     for memory, usage in sorted(record.usage.items()):
         before = previous.usage[memory].live if previous and memory in previous.usage else None
+        before = None if record.final else before  # What followed the last pass was not seen.
         if (is_device(memory) and usage.peak) or (memory == "host" and not has_device):
             parts.append(f"{memory_name(memory)} {_level(usage.live, before)}, peak {size(usage.peak)}")
     # At exit the job has let go of much, so the kernel's figures would only mislead.

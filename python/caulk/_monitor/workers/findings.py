@@ -12,9 +12,9 @@ from dataclasses import replace
 from statistics import mean
 
 from caulk._diagnosis.structures import Structure, largest_structures
-from caulk._monitor.rise import Rise
 from caulk._monitor.workers import probe
 from caulk._monitor.workers.crews import Crew
+from caulk._process.rise import Rise
 from caulk._process.sample import ProcessSample, Worker, private_total
 from caulk._report.findings import Finding, Fix, Verdict
 from caulk._report.units import plural, size
@@ -22,10 +22,13 @@ from caulk._report.units import plural, size
 # Healthy workers drift by a little less than this in each of their first epochs.
 _STEP = 1280 * 1024
 _STEP_PER_WORKER = 256 * 1024
-# Growth that no variable accounts for is a leak only after this much, for so long.
+# Growth that no variable accounts for may be a heap warming up. It is reported only from the first of
+# these sizes, and is a leak only after the second, for so long.
+_LEAST_UNNAMED_PER_WORKER = 16 * 2**20
 _SURE_BYTES_PER_WORKER = 64 * 2**20
 _SURE_SPANS = 8
 _LEAST_DUPLICATED = 128 * 2**20
+_LEAST_COPIED = 8 * 2**20
 _MOST_QUESTIONS = 6
 _MOST_BYTES_PER_OBJECT = 4096  # With larger objects, few pages have a reference count in them.
 
@@ -90,24 +93,22 @@ class _CrewTrends:
             self._inquire(length)
 
     def findings(self, length: float) -> list[Finding]:
+        count = len(self._crew.pids)
+        if self._copied.stands and self._read is None:
+            at_least = max(self._copied.grown // count, _LEAST_COPIED)
+            self._read = _read_by(self._crew, largest_structures(), at_least)
+        read, workers = next(iter(self._read or ()), None), plural(count, "worker")
+        what = "it" if read else "their parent's objects"
+        causes = {
+            self._allocated: (self._growing, f"grows inside {workers}", _GROWTH_ADVICE),
+            self._copied: (read, f"pages copied as {workers} read {what}", _COPY_ADVICE),
+        }
         self._standing = {
             rise: self._standing.get(rise) or next(self._ids)
-            for rise in (self._allocated, self._copied)
-            if rise.stands
+            for rise, (holder, _, _) in causes.items()
+            if rise.stands and (holder or rise.grown >= _LEAST_UNNAMED_PER_WORKER * count)
         }
-        workers = plural(len(self._crew.pids), "worker")
-        found = []
-        if self._allocated.stands:
-            summary = f"grows inside {workers}"
-            found.append(self._finding(self._allocated, length, self._growing, summary, _GROWTH_ADVICE))
-        if self._copied.stands:
-            if self._read is None:
-                self._read = _read_by(self._crew, largest_structures(), at_least=self._copied.grown // 4)
-            summary = f"pages copied as {workers} read" + (" it" if self._read else " Python objects")
-            found.append(
-                self._finding(self._copied, length, next(iter(self._read), None), summary, _COPY_ADVICE)
-            )
-        return found
+        return [self._finding(rise, length, *causes[rise]) for rise in self._standing]
 
     def _inquire(self, length: float) -> None:
         """Two counts show what grows. They are begun at the first rise, to be ready by the third."""

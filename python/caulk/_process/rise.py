@@ -8,6 +8,7 @@ from typing import NamedTuple
 _RISES = 3
 # A rise too slow to gain a step in every span must gain this many steps in all.
 _SLOW_RISES = 16
+_NOISE_KEPT = 0.9  # The share of the largest fall that is remembered a span later.
 
 
 class _Point(NamedTuple):
@@ -17,7 +18,7 @@ class _Point(NamedTuple):
 
 
 class Rise:
-    """Follows one figure from span to span. A gain counts once it reaches `step` bytes."""
+    """Follows one figure from span to span. A gain counts once it reaches `step` and recent falls."""
 
     def __init__(self, step: float) -> None:
         self._step = step
@@ -25,10 +26,13 @@ class Rise:
         self._start = self._now = _Point(0, 0, 0)
         self.rises = 0
         self._stood = False
+        self._noise = 0.0
 
     def add(self, value: float, length: float) -> None:
+        if self._points:
+            self._noise = max(self._noise * _NOISE_KEPT, self._now.value - value)
         self._now = _Point(value, self._now.length + length, self._now.span + 1)
-        if self._points and value >= self._points[-1].value + self._step:
+        if self._points and value >= self._points[-1].value + max(self._step, self._noise):
             self._points.append(self._now)
             self.rises += 1
         elif not self._points or value <= self._points[-1].value - self._step or self._has_stalled():
