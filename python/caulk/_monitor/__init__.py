@@ -1,8 +1,12 @@
 """Follows a job: finds its epochs, reports on each, and warns before memory runs out.
 
-    hooks -> finder -> reporter -> announcer, and the report file
-                ^          ^
-                 watchdog
+    monitor        joins the parts below, and keeps their faults from the job
+    hooks          hears torch's optimizers, loaders and modules
+    epochs         cuts what they tell into epochs or windows
+    reporter       makes each record: `usage`, the diagnoser's findings, `workers` and `unexplained` memory,
+                   then `forecast` and `standing`; `announcer` chooses what is printed
+    watchdog       warns of the host's limits, from a thread
+    out_of_memory  names the holder in a device's error, which `climb` may have found in advance
 
 A forked child starts afresh, and reports under its own name if it goes on to train.
 """

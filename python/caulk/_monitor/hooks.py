@@ -20,8 +20,8 @@ from torch.utils import data
 from torch.utils.data import dataloader
 from torch.utils.hooks import RemovableHandle
 
-from caulk._monitor import callers
-from caulk._monitor.passes import Pass
+from caulk._monitor.epochs import callers
+from caulk._monitor.epochs.passes import Pass
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

@@ -15,11 +15,11 @@ from torch.utils.data import get_worker_info
 from caulk._message import say
 from caulk._monitor import exceptions, hooks
 from caulk._monitor.climb import Climb
-from caulk._monitor.finder import EpochFinder
+from caulk._monitor.epochs.finder import EpochFinder
+from caulk._monitor.epochs.passes import Pass
+from caulk._monitor.epochs.spans import Span
 from caulk._monitor.out_of_memory import Amender
-from caulk._monitor.passes import Pass
 from caulk._monitor.reporter import Reporter
-from caulk._monitor.spans import Span
 from caulk._monitor.watchdog import Watchdog
 from caulk._monitor.workers.crews import Crews
 from caulk._native import ledger

@@ -8,8 +8,8 @@ from caulk._diagnosis import Diagnoser
 from caulk._message import say
 from caulk._monitor import collector, exceptions, standing, usage
 from caulk._monitor.announcer import Announcer
+from caulk._monitor.epochs.spans import Span, Spans
 from caulk._monitor.forecast import with_forecasts
-from caulk._monitor.spans import Span, Spans
 from caulk._monitor.unexplained import Unexplained
 from caulk._monitor.workers.crews import Crew, Crews
 from caulk._monitor.workers.findings import WorkerFindings

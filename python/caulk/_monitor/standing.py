@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from caulk._monitor.spans import Doubt
+from caulk._monitor.epochs.spans import Doubt
 from caulk._report.findings import Finding
 
 _UNBOUNDED = ("leak", "growing")

@@ -113,7 +113,7 @@ class Watchdog:
         standing = [finding for finding in self._reporter.findings if _counts(finding.memory, level)]
         is_urgent = seconds_left is not None and seconds_left < 2 * _SHORT_NOTICE
         is_known = any(finding.verdict in ("leak", "growing") for finding in standing)
-        record = self._record(level, seconds_left, standing, counting_seconds=0 if is_urgent else 0.1)
+        record = self._record(level, seconds_left, standing, is_urgent=is_urgent)
         if is_urgent or is_known:
             self._reporter.write(record)
             say("\n".join(text.warning(record, self._reporter.unit)))
@@ -137,12 +137,12 @@ class Watchdog:
         return [finding for finding in found if finding.id not in ids and _counts(finding.memory, level)]
 
     def _record(
-        self, level: Level, seconds_left: float | None, findings: Sequence[Finding], counting_seconds: float
+        self, level: Level, seconds_left: float | None, findings: Sequence[Finding], *, is_urgent: bool
     ) -> WarningRecord:
         epoch = ledger.open_epoch()
         crews = self._reporter.crews.pids().items()
-        workers = (measure_workers(*crew, counting_seconds=counting_seconds) for crew in crews)
-        sample = measure_process(tuple(chain.from_iterable(workers)))
+        workers = (measure_workers(*crew, counting_seconds=0 if is_urgent else 0.1) for crew in crews)
+        sample = measure_process(tuple(chain.from_iterable(workers)), walk_heaps=not is_urgent)
         counted = [figures for memory, figures in epoch.usage.items() if _counts(memory, level)]
         whole = sample.resident if level.resource in RAM else sum(figures.live for figures in counted)
         return WarningRecord(

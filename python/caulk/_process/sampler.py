@@ -3,20 +3,22 @@
 import sys
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 from caulk._process import heaps, kernel
 from caulk._process.allowance import Allowance
 from caulk._process.sample import ProcessSample, Worker
 
 _SHARE = 0.003
+_ALWAYS_TAKEN = 24  # So that a job of seconds gets its verdicts.
 # Workers are alike, so the few that can be counted in this time stand for all.
 _COUNTING_SECONDS = 0.008
 
 
 class Sampler:
     def __init__(self) -> None:
-        self._for_heaps = Allowance(0.025, _SHARE)
+        self._for_heaps = Allowance(0.005, _SHARE)
+        self._samples = 0
         self._for_workers = Allowance(0.3, _SHARE)
         self._last: ProcessSample | None = None
         self._last_time = time.monotonic()
@@ -27,12 +29,14 @@ class Sampler:
 
         When epochs end too often to measure each, this returns the same object as the last time.
         """
-        if self._last is not None and not self._for_heaps.is_left():
+        self._samples += 1
+        is_free = self._samples <= _ALWAYS_TAKEN
+        if self._last is not None and not is_free and not self._for_heaps.is_left():
             return self._last
         workers = [worker for loader, pids in crews.items() for worker in self._measure(loader, pids)]
         if self._departed and self._departed[0].loader not in crews:
             workers += self._departed
-        with self._for_heaps.spending():
+        with nullcontext() if is_free else self._for_heaps.spending():
             self._last = measure_process(tuple(workers))
         self._last_time, self._departed = time.monotonic(), ()
         return self._last
@@ -66,16 +70,16 @@ def measure_workers(loader: int, pids: Sequence[int], *, counting_seconds: float
     return workers[::-1]
 
 
-def measure_process(workers: tuple[Worker, ...] = ()) -> ProcessSample:
+def measure_process(workers: tuple[Worker, ...], *, walk_heaps: bool = True) -> ProcessSample:
     pages = kernel.pages()
-    heap = heaps.malloc_heap()
+    heap = heaps.malloc_heap() if walk_heaps else None
     return ProcessSample(
         resident=pages.anonymous + pages.shared,
         shared=pages.shared,
         mapped=pages.mapped,
         heap_in_use=heap.in_use if heap else None,
         heap_free=heap.free if heap else None,
-        python_heap=heaps.python_heap(),
+        python_heap=heaps.python_heap() if walk_heaps else None,
         python_blocks=sys.getallocatedblocks(),
         descriptors=kernel.descriptor_count(),
         workers=workers,

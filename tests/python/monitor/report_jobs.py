@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, RandomSampler
 from training import MIB, Learner, loader, mebibytes
 
-from caulk._monitor import windows
+from caulk._monitor.epochs import windows
 from caulk._native import ledger
 from caulk._process.limits import Limits
 

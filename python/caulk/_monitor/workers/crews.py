@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils.data import Subset
 
-from caulk._monitor import callers
+from caulk._monitor.epochs import callers
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
-from caulk._monitor.callers import Position, Repetition
+from caulk._monitor.epochs.callers import Position, Repetition
 
 # A lead that has fed none of this many steps was probably left by `break`, and yields to any other.
 _STALE_STEPS = 32

@@ -9,9 +9,9 @@ import time
 from collections.abc import Callable
 from types import FrameType
 
-from caulk._monitor import callers
-from caulk._monitor.passes import Pass, Passes
-from caulk._monitor.spans import Doubt, Spans
+from caulk._monitor.epochs import callers
+from caulk._monitor.epochs.passes import Pass, Passes
+from caulk._monitor.epochs.spans import Doubt, Spans
 from caulk._native import ledger
 from caulk._report.records import Source
 

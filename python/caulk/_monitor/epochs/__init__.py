@@ -1,0 +1,8 @@
+"""Where a job's epochs end, or failing that its windows. Nothing here touches torch.
+
+finder   takes the job's events, and ends spans
+passes   which loader drives the optimizer, and when it starts again
+windows  how long windows are, when they begin, and how far they are believed
+spans    numbers and measures what has ended
+callers  reads the loops on the stack
+"""
