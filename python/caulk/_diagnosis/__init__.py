@@ -2,6 +2,8 @@
 
 diagnoser   asks for a search when there is something to explain, and gathers the findings
 trends      `leak`, `growing` and `filling`, for blocks
+judging     the verdict of one holder of those
+climbs      lines whose blocks multiply without growing old
 leftovers   `held` and `garbage`
 heap        autograd nodes and Python objects, which no allocator hook sees
 hoards      the holder of much of a memory that runs out before there is any trend

@@ -15,6 +15,8 @@ from caulk._native import ledger
 from caulk._report.findings import Frame, Site
 from caulk._report.units import size
 
+Key = tuple[str, int]  # A memory and a line.
+
 # A script may keep a few numbers for each step on purpose. That is a log, until it is this large.
 LOG_BYTES_PER_STEP = 4096
 LARGEST_LOG = 256 << 20

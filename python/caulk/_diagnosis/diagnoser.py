@@ -53,10 +53,19 @@ class Diagnoser:
         self._heap = Heap(self._timeline, self._reader, self._ids)
 
     def close_epoch(
-        self, epoch: ledger.Epoch, sample: ProcessSample, *, steps: int = 0, window: bool = False
+        self,
+        epoch: ledger.Epoch,
+        sample: ProcessSample,
+        *,
+        steps: int = 0,
+        window: bool = False,
+        number: int | None = None,
     ) -> list[Finding]:
-        """All the findings that stand. `steps` is zero if unknown; a `window` is no true epoch."""
-        self._timeline.record(epoch, steps, window=window)
+        """All the findings that stand.
+
+        `steps` is zero if unknown, a `window` is no true epoch, and `number` is what reports call it.
+        """
+        self._timeline.record(epoch, steps, epoch.index if number is None else number, window=window)
         trends = self._trends.request(epoch)
         if epoch.final:
             # The script's locals may have died, so only what is new is worth a search.

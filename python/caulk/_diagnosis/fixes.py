@@ -4,9 +4,10 @@ import ast
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import TypeVar
 
-from caulk._diagnosis.mechanisms import Mechanism
+from caulk._diagnosis.mechanisms import Mechanism, is_written
 from caulk._diagnosis.source import (
     Function,
     Loop,
@@ -14,6 +15,7 @@ from caulk._diagnosis.source import (
     Source,
     arguments_of,
     called_name,
+    default_of,
     last_name,
     parameters,
 )
@@ -38,6 +40,7 @@ _SAME_STORAGE = {
 _NUMBERS = {"item", "tolist"}
 _CONVERSIONS = {"float", "int", "len", "str"}
 _DEEPEST_TRACE = 6
+_CTX_ADVICE = "use ctx.save_for_backward(): a tensor on ctx and its own graph keep each other"
 
 T = TypeVar("T")
 
@@ -90,6 +93,8 @@ class Fixer:
                 return self._at_call("cycle", lambda call: called_name(call) == "cycle", advice)
             case "hook":
                 advice = "register the hook once, or call remove() on its handle"
+                if self.holder.origin == "unnamed":
+                    advice = "let the hook use a detached copy: it keeps its own tensor, and gc cannot tell"
                 return self._at_call("register_", self._registers_hook, advice)
             case "lru_cache":
                 return self._cache_fix()
@@ -100,6 +105,9 @@ class Fixer:
         match mechanism:
             case "saved" | "graph":
                 return self._graph_fix(store, has_saved=mechanism == "saved")
+            case "view" if self.scalar:
+                # The result of `mse_loss`, for one, lies in the storage of the unreduced loss.
+                return spot.fix("store it with .item(): this one number keeps a whole storage", "item")
             case "view":
                 advice = "clone the view, so that the rest of its storage can be freed"
                 is_array = (self.holder.steps + self.holder.tail)[-1].value == "numpy.ndarray"
@@ -114,17 +122,20 @@ class Fixer:
                     "keep the text, traceback.format_exc(): an exception keeps its frames' variables"
                 )
             case "ctx":
-                return spot.fix(
-                    "use ctx.save_for_backward(): a tensor on ctx and its own graph keep each other"
-                )
+                return spot.fix(_CTX_ADVICE)
             case "concatenation":
                 return spot.fix(f"keep only as much of {self._name()} as is used, or start it afresh")
         return self._collection_fix(store)
 
     def _name(self) -> str:
+        """The holder, from the last name on its path that the source uses too."""
         named = [index for index, step in enumerate(self.holder.steps) if step.name.isidentifier()]
-        steps = self.holder.steps[named[-1] :] if named else self.holder.steps
-        return steps[0].name + spell(steps[1:]) if named else spell(steps)
+        used = {use.place.name for use in self.uses}
+        named = [index for index in named if self.holder.steps[index].name in used] or named
+        if not named:
+            return spell(self.holder.steps)
+        first, *rest = self.holder.steps[named[-1] :]
+        return first.name + spell(takewhile(lambda step: step.kind in ("key", "entry"), rest))
 
     def _store(self, mechanism: Mechanism) -> Use | None:
         stores = [use for use in self.uses if use.action in ("add", "set", "accumulate")]
@@ -271,51 +282,67 @@ class Fixer:
 
     def _collection_fix(self, store: Use) -> Fix:
         name, last = self._name(), self.holder.steps[-1]
-        if shared := self._shared_definition(last):
-            if last.kind == "default":
-                return shared.fix(f"make {name} default to None: every call shares this one value")
-            return shared.fix(f"make {name} in __init__: every instance shares this one value")
+        if function := self._function_with_default(last):
+            return function.fix(f"make {name} default to None: every call shares this one value")
+        if definition := self._class_level_definition(last):
+            return definition.fix(f"make {name} in __init__: every instance shares this one value")
         spot = Spot(store.source, store.node)
         if self.holder.growth == "chain":
             return spot.fix("drop the link to the entry before, or keep only the last few")
         if self.holder.container and self.holder.container.keys == "tensor":
             return spot.fix(f"key {name} by value and bound it: tensors hash by identity, so it never hits")
+        if "Metric" in last.owners:
+            return spot.fix(f"call {name}.reset() after each epoch")
         if store.action == "set":
             return spot.fix(f"bound {name}: delete entries once they are used, or evict the oldest")
         if any(use.action == "remove" for use in self.uses) or last.name == "queue":
             return spot.fix(f"bound {name}, or empty it as fast as it is filled")
         return spot.fix(f"clear {name} once it is used, or keep only the last entries with deque(maxlen=...)")
 
-    def _shared_definition(self, step: Step) -> Spot | None:
-        if step.kind == "default" and step.scope and (source := self.program.source(step.scope.file)):
-            function = source.function_at(step.scope.function, step.scope.line)
-            return Spot(source, function) if function else None
-        if step.kind == "class attribute":
-            for source in self.program.mentioning(step.name):
-                for node in source.nodes:
-                    around = next(source.ancestors(node), None)
-                    is_own = isinstance(around, ast.ClassDef) and around.name == step.owners[0]
-                    if is_own and any(last_name(target) == step.name for target, _ in assignments(node)):
-                        # `Class.name` in the store shows that the sharing is meant.
-                        on_self = any(ast.unparse(use.node).startswith("self.") for use in self.uses)
-                        return Spot(source, node) if on_self and isinstance(node, ast.stmt) else None
+    def _function_with_default(self, step: Step) -> Spot | None:
+        source = self.program.source(step.scope.file) if step.scope else None
+        function = source.function_at(step.scope.function, step.scope.line) if source and step.scope else None
+        if source is None or function is None:
+            return None
+        if step.kind != "default":
+            # While the function runs, its default is reached as a variable.
+            calls = self._calls(
+                getattr(function, "name", ""),
+                lambda call: called_name(call) == getattr(function, "name", None),
+            )
+            passed = [arguments_of(call.node, function) for call in calls if isinstance(call.node, ast.Call)]
+            is_mutable = isinstance(default_of(function, step.name), ast.List | ast.Dict | ast.Call)
+            if not is_mutable or any(step.name in arguments for arguments in passed):
+                return None
+        return Spot(source, function)
+
+    def _class_level_definition(self, step: Step) -> Spot | None:
+        # A store that names the class, and not `self`, shows that the sharing is meant.
+        if step.kind != "class attribute" or not any(
+            ast.unparse(use.node).startswith("self.") for use in self.uses
+        ):
+            return None
+        for source in self.program.mentioning(step.name):
+            for node in source.nodes:
+                if isinstance(node, ast.ClassDef) and node.name == step.owners[0]:
+                    for statement in node.body:
+                        if any(last_name(target) == step.name for target, _ in assignments(statement)):
+                            return Spot(source, statement)
         return None
 
 
 def closing_line(cycle: Sequence[Step], program: Program) -> Fix | None:
     """The store that points back, and so closes a cycle."""
-    spots = []
-    for step in cycle:
-        place = place_of([step], program) if step.kind == "attribute" else None
-        for use in uses_of(place, program) if place else ():
-            mentions_self = use.value is not None and any(
-                last_name(each) == "self" for each in ast.walk(use.value)
-            )
-            if use.action in ("bind", "add", "set") and mentions_self:
-                spots.append(Spot(use.source, use.node))
-    if len({spot.node for spot in spots}) != 1:
+    places = [place_of([step], program) for step in cycle if step.kind == "attribute" and is_written(step)]
+    uses = [use for place in places if place for use in uses_of(place, program) if use.place == place]
+    stores = [use for use in uses if use.value and use.action in ("bind", "add", "set")]
+    pointing_back = [use for use in stores if use.value and "self" in map(last_name, ast.walk(use.value))]
+    stores = pointing_back or stores
+    if len({use.node for use in stores}) != 1:
         return None
-    return spots[0].fix("make this a weak reference (weakref.proxy), or set it to None when done")
+    is_ctx = "FunctionCtx" in stores[0].place.owners
+    advice = "make this a weak reference (weakref.proxy), or set it to None when done"
+    return Spot(stores[0].source, stores[0].node).fix(_CTX_ADVICE if is_ctx else advice)
 
 
 def _creates_graph(call: ast.Call) -> bool:

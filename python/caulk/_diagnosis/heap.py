@@ -117,7 +117,7 @@ class Heap:
         self._gauge = _Gauge()
         self.counts: Counts = {}
         self._counted_at = (0.0, 0)  # The clock, and the gauge's level.
-        self._streaks: dict[str, int] = {}  # How many censuses in a row have seen each holder grow.
+        self._streaks: dict[int | str, int] = {}  # How many censuses in a row saw each holder grow.
         self._is_pending = False
         self._nodes: dict[str, int] = {}
         self._standing: list[_Standing] = []
@@ -226,8 +226,8 @@ class Heap:
             is_warming = holder.origin != "user" and holder.path.startswith(_WARMING)
             if is_log or is_warming or not is_real or _passes_through_compiler(holder):
                 continue
-            path = spell(holder.steps)
-            self._streaks[path] = streak = streaks.get(path, 0) + 1
+            key = mass.identity if holder.growth == "collection" else holder.path
+            self._streaks[key] = streak = streaks.get(key, 0) + 1
             is_plain = (
                 holder.origin == "user" and holder.growth == "collection" and self._gauge.rises >= _RISES
             )
@@ -239,7 +239,7 @@ class Heap:
             if holder.growth == "chain" and not reading.accumulates:
                 continue
             verdict: Verdict = "leak" if holder.growth == "collection" else "growing"
-            if finding := self._finding("python", verdict, path, holder, reading, mass.bytes, rate):
+            if finding := self._finding("python", verdict, str(key), holder, reading, mass.bytes, rate):
                 findings.append(replace(finding, epochs=max(self._gauge.rises, streak)))
         return findings
 

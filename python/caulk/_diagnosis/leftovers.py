@@ -7,19 +7,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from caulk._diagnosis import common
-from caulk._diagnosis.common import Ids, Request
-from caulk._diagnosis.mechanisms import is_small_view, mechanism_of, via
+from caulk._diagnosis.common import Ids, Key, Request
+from caulk._diagnosis.mechanisms import is_small_view, is_written, mechanism_of, via
 from caulk._diagnosis.reading import Reader
 from caulk._diagnosis.timeline import Timeline
-from caulk._holders.objects import is_users
 from caulk._holders.roots import LAST_EXCEPTION
 from caulk._holders.search import Answer
 from caulk._holders.values import Holder, Holding, Step, spell
 from caulk._native import ledger
 from caulk._native.ledger import Block, Epoch
 from caulk._report.findings import Finding
-
-Key = tuple[str, int]  # A memory and a line.
 
 _LEAST_STEP = 256 << 10  # Of one line.
 _LEAST_BYTES = 1 << 20  # Of a finding.
@@ -139,7 +136,7 @@ class Leftovers:
             finding,
             holder=holder.path,
             via=via(mechanism_of(holder, holding), holder),
-            summary=f"since {'window' if self._timeline.window else 'epoch'} {since}",
+            summary=f"since {self._timeline.name(since)}",
             notes=(_remedy(holding),),
         )
         is_confirmed |= finding.id in self._held and self._held[finding.id].is_confirmed
@@ -154,7 +151,7 @@ class Leftovers:
             finding,
             verdict="garbage",
             bytes_per_epoch=sum(block.bytes for block in blocks if block.epoch == newest),
-            holder=_cycle_text(holder.cycle) or None,
+            holder=_cycle_text(holder.cycle) + _beyond_cycle(holder) or None,
             via="an unreachable cycle",
             fix=known.finding.fix if known else self._reader.read_cycle(holder),
             summary="waits for gc",
@@ -165,7 +162,7 @@ class Leftovers:
         # A cycle that was made once, as when a model is compiled, is not worth a word.
         repeats = known is not None or max(Counter(block.site for block in blocks).values()) >= 3
         since = known.since if known else min(block.epoch for block in blocks)
-        is_theirs = bool(finding.sites) and any(_is_users_step(step) for step in holder.cycle + holder.steps)
+        is_theirs = bool(finding.sites) and any(is_written(step) for step in holder.cycle + holder.steps)
         self._garbage[finding.id] = _Kept(
             finding, {b.line for b in blocks}, set(), since, repeats and is_theirs
         )
@@ -191,10 +188,6 @@ def _is_notebook_output(holder: Holder) -> bool:
     return in_notebook and _NOTEBOOK_OUTPUT.fullmatch(holder.steps[0].name) is not None
 
 
-def _is_users_step(step: Step) -> bool:
-    return bool(step.files) or (step.scope is not None and is_users(step.scope.file))
-
-
 def _up_to_frames(steps: Sequence[Step]) -> Sequence[Step]:
     """Every variable of an exception's frames belongs to one finding."""
     ends = [index for index, step in enumerate(steps) if step.value == "builtins.traceback"]
@@ -217,16 +210,21 @@ def _remedy(holding: Holding) -> str:
     return f"a small view keeps its whole storage; clone {name}"
 
 
+def _beyond_cycle(holder: Holder) -> str:
+    """The name under which the cycle keeps its tensors."""
+    named = [step.name for step in holder.steps[1:] + holder.tail if step.kind in ("attribute", "variable")]
+    return f" -> {named[-1]}" if named and holder.cycle and named[-1] not in _cycle_text(holder.cycle) else ""
+
+
 def _cycle_text(cycle: Sequence[Step]) -> str:
     """`Level.coarser <-> Level.finer`, the same wherever the cycle was entered."""
     parts: list[str] = []
     for step in cycle:
         if step.kind in ("key", "entry"):
             parts[-1:] = ["".join(parts[-1:]) + step.text] if parts else []
+        elif step.scope:
+            parts.append(f"{step.scope.function}() -> {step.name}")
         elif step.name:
-            parts.append(
-                f"{step.scope.function}() -> {step.name}"
-                if step.scope
-                else "".join(step.owners[:1]) + step.text
-            )
+            owner = "ctx" if "FunctionCtx" in step.owners else step.owners[0] if step.owners else "Tensor"
+            parts.append(owner + step.text)
     return " <-> ".join(sorted(set(parts)))

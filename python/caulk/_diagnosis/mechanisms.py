@@ -1,8 +1,10 @@
 """Why a holder keeps memory, which decides the advice."""
 
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Literal
 
+from caulk._holders.objects import is_users
 from caulk._holders.values import Holder, Holding, Step
 
 Mechanism = Literal[
@@ -28,7 +30,11 @@ def mechanism_of(holder: Holder, holding: Holding | None = None, *, is_growing: 
     classes = {step.value for step in steps}
     if names[-2:] == ["grad", "grad_fn"] or (holder.origin == "unnamed" and holding and holding.has_loop):
         return "create_graph"
-    if hook_table(holder) is not None:
+    # A node's hooks are a table that only C++ refers to.
+    is_nodes_hook = (
+        holder.origin == "unnamed" and steps[0].text == "<OrderedDict>" and any(step.scope for step in steps)
+    )
+    if is_nodes_hook or _has_hook_table(steps):
         return "hook"
     if "itertools.cycle" in classes:
         return "cycle"
@@ -52,13 +58,17 @@ def is_small_view(holding: Holding) -> bool:
     return direct > _LEAST_VIEWED_BLOCK * len(holding.blocks) and 0 < 4 * holding.visible <= direct
 
 
-def hook_table(holder: Holder) -> Step | None:
-    """The table of hooks, if that is what gains entries."""
-    steps = holder.steps + holder.tail
-    for step, after in pairwise(steps):
-        if step.name.startswith("_") and step.name.endswith("_hooks") and after.kind == "entry":
-            return step
-    return None
+def is_written(step: Step) -> bool:
+    """Whether the user's own code gave the step its name."""
+    is_variable = step.scope is not None and (step.scope.function == "<module>" or is_users(step.scope.file))
+    return is_variable or bool(step.files) or "FunctionCtx" in step.owners
+
+
+def _has_hook_table(steps: Sequence[Step]) -> bool:
+    return any(
+        step.name.startswith("_") and step.name.endswith("_hooks") and "*" in after.text
+        for step, after in pairwise(steps)
+    )
 
 
 def via(mechanism: Mechanism, holder: Holder) -> str | None:

@@ -7,12 +7,11 @@ from dataclasses import dataclass, replace
 
 from caulk._diagnosis.bounds import Bound, own_bound, written_bound
 from caulk._diagnosis.fixes import Fixer, closing_line
-from caulk._diagnosis.mechanisms import Mechanism, mechanism_of, via
+from caulk._diagnosis.mechanisms import Mechanism, is_written, mechanism_of, via
 from caulk._diagnosis.source import Loop, Program
 from caulk._diagnosis.uses import Use, place_of, uses_of
-from caulk._holders.objects import is_users
 from caulk._holders.roots import running_lines
-from caulk._holders.values import Holder, Holding, Step, spell
+from caulk._holders.values import AND_SO_ON, Holder, Holding, spell
 from caulk._native.ledger import Frame
 from caulk._report.findings import Fix
 
@@ -91,11 +90,11 @@ class Reader:
 def _read(
     holder: Holder, holding: Holding | None, mechanism: Mechanism, frames: Sequence[Frame], program: Program
 ) -> Reading:
-    uses = _uses(holder, program)
+    uses, can_bound = _uses(holder, program)
     if holding and holding.rivals and not _carries(holder, uses):
         # `x = embed(batch) + hidden` leads to every earlier step too, but only `hidden` is carried on.
         carriers = [
-            (rival, found) for rival in holding.rivals if _carries(rival, found := _uses(rival, program))
+            (rival, found) for rival in holding.rivals if _carries(rival, found := _uses(rival, program)[0])
         ]
         if carriers:
             holder, uses = carriers[0]
@@ -108,15 +107,20 @@ def _read(
         via=via(mechanism, holder),
         mechanism=mechanism,
         fix=fix,
-        bound=written_bound(holder, uses, program),
+        bound=written_bound(holder, uses, program) if can_bound else None,
         accumulates=any(use.action == "accumulate" for use in uses),
     )
 
 
-def _uses(holder: Holder, program: Program) -> list[Use]:
-    """Of the holder; or if nothing stores there, of what is in it or of a library's object around it."""
+def _uses(holder: Holder, program: Program) -> tuple[list[Use], bool]:
+    """Of the holder; or if nothing stores there, of what is in it or of a library's object around it.
+
+    Also whether they can show a bound, which the uses of a member of one entry cannot.
+    """
     steps = holder.steps
     places = [steps]
+    if AND_SO_ON in steps:  # A linked list grows where its head is replaced.
+        places = [steps[:length] for length in range(1, steps.index(AND_SO_ON) + 1)][::-1]
     places += [steps + holder.tail[:length] for length in range(1, len(holder.tail))]
     while len(steps) > 1 and steps[-1].kind == "attribute" and not steps[-1].files:
         steps = steps[:-1]
@@ -126,9 +130,9 @@ def _uses(holder: Holder, program: Program) -> list[Use]:
         place = place_of(each, program)
         uses = uses_of(place, program) if place else []
         if any(use.action in ("add", "set", "accumulate") for use in uses):
-            return uses
+            return uses, all(step.kind in ("key", "entry") for step in each[len(holder.steps) :])
         first = first or uses
-    return first
+    return first, False
 
 
 def _carries(holder: Holder, uses: Sequence[Use]) -> bool:
@@ -140,25 +144,20 @@ def _spelling(holder: Holder, mechanism: Mechanism, fix: Fix | None) -> str | No
     steps = holder.steps + holder.tail
     if mechanism in ("cycle", "lru_cache"):  # Their entries have no syntax.
         steps = holder.steps
-    if holder.origin != "unnamed":
-        return spell(steps)
-    if mechanism == "cycle":
+    if holder.origin == "unnamed" and mechanism == "cycle":
         return _cycle_call(fix)
-    # No variable leads there, so begin at the first thing that the user wrote.
-    start = next((index for index, step in enumerate(steps) if _is_written(step)), None)
+    # Unless the path begins in the user's code, begin at the first thing on it that the user wrote.
+    start = next((index for index, step in enumerate(steps) if is_written(step)), None)
     if start is None:
-        return None
+        return None if holder.origin == "unnamed" else spell(steps)
     first = steps[start]
-    owner = "" if first.scope else "ctx" if "FunctionCtx" in first.owners else first.owners[0]
+    if start == 0 or first.kind == "class attribute":
+        return spell(steps)
+    owner = "" if first.scope else "ctx" if "FunctionCtx" in first.owners else f"<{first.owners[0]}>"
     return owner + spell(steps[start:])
-
-
-def _is_written(step: Step) -> bool:
-    from_user = step.scope is not None and is_users(step.scope.file)
-    return from_user or bool(step.files) or "FunctionCtx" in step.owners
 
 
 def _cycle_call(fix: Fix | None) -> str:
     """A `for` loop's own iterator has no name but the call that made it."""
-    call = re.search(r"[\w.]*\bcycle\([^()]*\)", fix.source or "") if fix else None
+    call = re.search(r"[\w.]*\bcycle\(([^()]|\([^()]*\))*\)", fix.source or "") if fix else None
     return call.group() if call else "itertools.cycle(...)"

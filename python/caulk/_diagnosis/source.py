@@ -218,6 +218,13 @@ def parameters(function: Function) -> list[str]:
     return [each.arg for each in (*arguments.posonlyargs, *arguments.args, *arguments.kwonlyargs)]
 
 
+def default_of(function: Function, name: str) -> ast.expr | None:
+    arguments = function.args
+    positional = zip([*arguments.posonlyargs, *arguments.args][::-1], arguments.defaults[::-1], strict=False)
+    pairs = [*positional, *zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True)]
+    return next((default for parameter, default in pairs if parameter.arg == name), None)
+
+
 def arguments_of(call: ast.Call, function: Function) -> dict[str, ast.expr]:
     """What a call passes for each of the function's parameters."""
     names = parameters(function)

@@ -12,7 +12,7 @@ from caulk._diagnosis.source import Program
 from caulk._diagnosis.uses import place_of, uses_of
 from caulk._holders.census import Counts
 from caulk._holders.search import collector_paused, weigh
-from caulk._holders.values import Holder, Mass, spell
+from caulk._holders.values import Holder, spell
 from caulk._report.findings import Fix
 
 _MOST_STRUCTURES = 4
@@ -31,7 +31,7 @@ class Structure:
 def largest_structures(advice: str = "") -> list[Structure]:
     """The user's largest, largest first. Each `fix` is the line that builds it, with this advice."""
     with collector_paused():
-        masses = _users(weigh()[1])
+        masses = [mass for mass in weigh()[1] if mass.holder.origin == "user"][:_MOST_STRUCTURES]
         program = Program(step.scope.file for mass in masses for step in mass.holder.steps if step.scope)
         return [
             Structure(
@@ -68,15 +68,6 @@ class GrowthCensus:
             )
             for mass, reading in zip(masses, readings, strict=True)
         ]
-
-
-def _users(masses: list[Mass]) -> list[Mass]:
-    """In a spawned worker, the data set is a variable of torch's loop."""
-    return [
-        mass
-        for mass in masses
-        if mass.holder.origin == "user" or any(step.files for step in mass.holder.steps)
-    ][:_MOST_STRUCTURES]
 
 
 def _building_line(holder: Holder, program: Program, advice: str) -> Fix | None:

@@ -18,21 +18,30 @@ class _Past(NamedTuple):
 
 class Timeline:
     def __init__(self) -> None:
-        self.now = 0
+        self.now = 0  # By the ledger's count.
+        self.number = 0  # As reports number it, which differs once a long first epoch was cut into windows.
         self.length = 1.0  # The work done in the last epoch, in the ledger's unit.
         self.clock = 0.0  # The work done so far.
         self.steps = 0  # In the last epoch; zero if unknown.
         self.window = False
         self._past: deque[_Past] = deque(maxlen=_REMEMBERED)
 
-    def record(self, epoch: Epoch, steps: int, *, window: bool) -> None:
+    def record(self, epoch: Epoch, steps: int, number: int, *, window: bool) -> None:
         if window != self.window and self._past:  # Lengths are now in another unit.
             self._past = deque([self._past[-1]._replace(length=epoch.length)], maxlen=_REMEMBERED)
         self.now, self.length, self.steps, self.window = epoch.index, epoch.length, steps, window
+        self.number = number
         self.clock += epoch.length
         # Numbers are per thread, so an epoch that another thread closes seems to have made no nodes.
         end = max(next_sequence_number() or 0, self._past[-1].sequence_end if self._past else 0)
         self._past.append(_Past(epoch.index, epoch.length, end))
+
+    @property
+    def unit(self) -> str:
+        return "window" if self.window else "epoch"
+
+    def name(self, epoch: int) -> str:
+        return f"{self.unit} {max(self.number - (self.now - epoch), 0)}"
 
     def sequence_ends(self) -> list[int]:
         return [past.sequence_end for past in self._past] or [0]
@@ -47,11 +56,16 @@ class Timeline:
     def is_slowing(self, amounts: Mapping[int, float]) -> bool:
         """Whether the later half of the last eight epochs added clearly less than the earlier half."""
         recent = [past for past in list(self._past)[-8:] if past.epoch >= min(amounts, default=self.now)]
-        half = len(recent) // 2
-        if not half:
-            return False
-        early, late = (
-            sum(amounts.get(past.epoch, 0) for past in part) / sum(past.length for past in part)
-            for part in (recent[:half], recent[-half:])
-        )
-        return late < 0.8 * early
+        # The first epoch may stand out for set-up alone, so the rest must fall too.
+        return _decline(amounts, recent) < 0.8 and _decline(amounts, recent[1:]) < 0.95
+
+
+def _decline(amounts: Mapping[int, float], epochs: list[_Past]) -> float:
+    half = len(epochs) // 2
+    if not half:
+        return 1.0
+    early, late = (
+        sum(amounts.get(past.epoch, 0) for past in part) / sum(past.length for past in part)
+        for part in (epochs[:half], epochs[-half:])
+    )
+    return late / early if early else 1.0

@@ -106,7 +106,7 @@ def place_of(steps: Sequence[Step], program: Program) -> Place | None:
             if within is not None or step.scope.function == "<module>":
                 return Place(step.name, False, tuple(keys), source=source, within=within)
             return None
-        elif step.text != "...":
+        else:
             return None
     return None
 
@@ -122,7 +122,7 @@ def uses_of(place: Place, program: Program) -> list[Use]:
                     places += [
                         alias for alias in _aliases(node, each, source, program) if alias not in places
                     ]
-    return list({(use.node, use.action): use for use in uses}.values())
+    return list({(use.node, use.action): use for use in reversed(uses)}.values())[::-1]
 
 
 def functions_named(name: str, program: Program) -> list[tuple[Source, Function]]:

@@ -68,7 +68,7 @@ class Census:
                 beneath[index] += gained
             if forest.parents[index] != heap.NONE:
                 beneath[forest.parents[index]] += beneath[index]
-        return [self._grown(*each) for each in sorted(found, reverse=True)[:_MOST_MASSES]]
+        return [self._grown(*each, earlier) for each in sorted(found, reverse=True)[:_MOST_MASSES]]
 
     def largest(self) -> list[Mass]:
         """The objects that are large by themselves, and not through one or two large members."""
@@ -90,13 +90,18 @@ class Census:
             is_list or self._forest.children[parent] > 512
         )
 
-    def _grown(self, gained: int, index: int, has_more_entries: bool) -> Mass:
+    def _grown(self, gained: int, index: int, has_more_entries: bool, earlier: Counts) -> Mass:
         if has_more_entries:
             return self._mass(index, "collection", gained)
         # Nothing was added here, so a member was replaced by a larger one.
-        members = (each for each in self._heavy() if self._forest.parents[each] == index)
-        largest = max(members, key=self._sizes.__getitem__, default=index)
-        return self._mass(largest if self._sizes[largest] >= gained else index, "chain", gained)
+        for each in self._heavy():  # Parents come first, so this can only go down.
+            if (
+                self._forest.parents[each] == index
+                and self._sizes[each] >= gained
+                and self._key(each) not in earlier
+            ):
+                index = each
+        return self._mass(index, "chain", gained)
 
     def _mass(self, index: int, growth: Growth, gained: int = 0) -> Mass:
         link = self._links[index]
@@ -110,7 +115,11 @@ class Census:
             trail=trail_to(link, steps),
         )
         return Mass(
-            holder=holder, bytes=self._sizes[index], objects=self._forest.counts[index], gained=gained
+            holder=holder,
+            identity=self._key(index),
+            bytes=self._sizes[index],
+            objects=self._forest.counts[index],
+            gained=gained,
         )
 
     def _heavy(self) -> Iterator[int]:

@@ -36,21 +36,22 @@ class Graphs:
         self._fields: dict[type, list[Any]] = {}
         self._packed: list[tuple[Claim, object]] = []
         saved_tensor = getattr(getattr(sys.modules.get("torch._C"), "_autograd", None), "SavedTensor", None)
-        self._can_read_saved = hasattr(saved_tensor, "data")  # From torch 2.10.
+        self._can_read_saved = tensors.are_still and hasattr(saved_tensor, "data")  # From torch 2.10.
 
     def walk(self, outputs: list[tuple[Link, Any]]) -> None:
         """Walks from tensors and their nodes. The oldest goes first, so each keeps only what it added."""
         for link, node in sorted(outputs, key=lambda output: output[1]._sequence_nr()):
             if self._budget.spent():
                 return
-            self._walk(self._claims.of(link), node)
+            self.walk_on(self._claims.of(link), node)
 
     def take_packed(self) -> list[tuple[Claim, object]]:
         """The Python objects found on nodes so far: `ctx` attributes, and what saved-tensor hooks made."""
         packed, self._packed = self._packed, []
         return packed
 
-    def _walk(self, claim: Claim, start: Any) -> None:
+    def walk_on(self, claim: Claim, start: Any) -> None:
+        """Adds what lies behind this node to the claim."""
         owners, link, spent = self._owners, claim.link, self._budget.spent
         numbers, meets = [], set()
         pending = [(start._sequence_nr(), start)]
@@ -72,9 +73,12 @@ class Graphs:
                 # Oldest next, so that a walk which is cut short has still seen how far back the graph goes.
                 inputs.sort(key=_number, reverse=True)
             pending += inputs
-        claim.nodes = self._by_epoch(numbers)
-        claim.recent_nodes = numbers[-_RECENT_NODES:]
-        claim.meets = tuple(meets - {link})
+        if claim.nodes is None:
+            claim.nodes = self._by_epoch(numbers)
+            claim.recent_nodes = numbers[-_RECENT_NODES:]
+            claim.meets = tuple(meets - {link})
+        else:
+            claim.nodes.update(self._by_epoch(numbers))
 
     def _by_epoch(self, numbers: list[int]) -> Counter[int]:
         numbers.sort()

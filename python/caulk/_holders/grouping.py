@@ -15,7 +15,7 @@ from caulk._holders.claims import Claim, Claims
 from caulk._holders.links import Link
 from caulk._holders.naming import ENTRY, GRAPH, Namer, Path, extend, generalised
 from caulk._holders.tensors import Tensors
-from caulk._holders.values import Container, Growth, Holder, Holding, Origin, Step, Trail, spell
+from caulk._holders.values import AND_SO_ON, Container, Growth, Holder, Holding, Origin, Trail, spell
 
 _MANY_EPOCHS = 3  # An entry may straddle two.
 _FEW_KEYS = 3  # More siblings than this are spelt `[*]`.
@@ -23,7 +23,6 @@ _FEW_ENTRIES = 8
 _OLDEST_AGE = 62
 _MOST_RIVALS = 8
 _MOST_CYCLE_OBJECTS = 2000
-_ELLIPSIS = Step("...", "internal")
 
 
 @dataclass
@@ -80,7 +79,7 @@ class Grouping:
     def _visit(self, link: Link, path: Path) -> list[tuple[Link, Path]]:
         """Files what ends at this link, and returns the children to go on to."""
         if claim := self._claims.get(link):
-            is_chain = self._ages_of(claim).bit_count() >= _MANY_EPOCHS or _ELLIPSIS in path
+            is_chain = self._ages_of(claim).bit_count() >= _MANY_EPOCHS or AND_SO_ON in path
             self._group(link, path, "chain" if is_chain else "slots").claims.append(claim)
 
         children = self._children.get(link, [])
@@ -95,19 +94,17 @@ class Grouping:
         elif len(edges) < len(children):
             edges = [(child, *self._namer.edge(child)) for child in children]
 
-        alike = Counter(generalised(step).text for _, _, step in edges if step)
         onward = []
         for child, owner, step in edges:
             assert owner is not None and step is not None
-            if step.kind != "key" and step.text and alike[generalised(step).text] > 1:
-                step = generalised(step)
             onward.append((child, _shortened(extend(self._paths[owner], step, child))))
         return onward
 
     def _file_entries(self, collection: Link, path: Path, children: list[Link]) -> list[Link]:
         """Returns the children that are no mere entries, because the growth is inside them."""
         ages = self._ages[collection]
-        few = len(children) <= _FEW_ENTRIES
+        # A record's few fields each lead on, even if all are of one age. A list's entries are alike.
+        few = len(children) == 1 or (len(children) <= _FEW_ENTRIES and self._is_record(children[-1]))
         inner, entries = [], []
         for child in children:
             is_inner = self._ages[child].bit_count() >= _MANY_EPOCHS or (few and self._ages[child] == ages)
@@ -125,11 +122,18 @@ class Grouping:
                     group.claims.append(claim)
         return inner
 
+    def _is_record(self, field: Link) -> bool:
+        assert field.parent is not None
+        return objects.is_a(field.parent.value, tuple) or self._namer.key(field).name.startswith(("'", '"'))
+
     def _group(self, link: Link, path: Path, growth: Growth) -> _Group:
-        key = f"{link.root.origin} {path[0].scope} {spell(path)}", growth
-        if key not in self._groups:
-            self._groups[key] = _Group(link, path, growth, None)
-        return self._groups[key]
+        """Paths that differ only in numbers, as a model's layers do, are one holder."""
+        key = f"{link.root.origin} {path[0].scope} {spell(map(generalised, path))}", growth
+        group = self._groups.setdefault(key, _Group(link, path, growth, None))
+        if group.steps is not path and len(group.steps) == len(path):
+            pairs = zip(group.steps, path, strict=True)
+            group.steps = tuple(old if old.text == new.text else generalised(old) for old, new in pairs)
+        return group
 
     def _holding(self, group: _Group) -> Holding:
         claims = group.claims
@@ -180,8 +184,10 @@ class Grouping:
 
 
 def origin_of(link: Link, path: Path) -> Origin:
-    in_library = link.root.origin == "user" and path[0].value == "library class"
-    return "library" if in_library else link.root.origin
+    """A path from a library is the user's if it passes through an instance of one of the user's classes."""
+    if link.root.origin == "library" or (link.root.origin == "user" and path[0].value == "library class"):
+        return "user" if any(step.files for step in path) else "library"
+    return link.root.origin
 
 
 def trail_to(link: Link, path: Path) -> Trail | None:
@@ -213,10 +219,10 @@ def _shortened(path: Path) -> Path:
     texts = [step.text for step in path]
     for period in (1, 2, 3):
         last = texts[-period:]
-        if texts[-2 * period - 1 : -period] == [*last, _ELLIPSIS.text]:
+        if texts[-2 * period - 1 : -period] == [*last, AND_SO_ON.text]:
             return path[:-period]
         if texts[-3 * period :] == last * 3 and any(text.startswith((".", " ")) for text in last):
-            return (*path[: -2 * period], _ELLIPSIS)
+            return (*path[: -2 * period], AND_SO_ON)
     return path
 
 
@@ -227,12 +233,7 @@ def _cycle(namer: Namer, start: Link) -> Path:
     for link in pending:
         for value in gc.get_referents(link.value)[:_MOST_CYCLE_OBJECTS]:
             if value is start.value:
-                # Twice round, so that the start is named by its owner even if it is only plumbing.
-                once = link.below(value)
-                twice = once
-                for each in once.lineage(start):
-                    twice = twice.below(each.value)
-                return namer.path(twice)[len(namer.path(once)) :]
+                return _once_round(namer, start, link.below(value))
             is_global = objects.is_a(value, type) or (type(value) is dict and "__builtins__" in value)
             if (
                 id(value) not in seen
@@ -243,3 +244,13 @@ def _cycle(namer: Namer, start: Link) -> Path:
                 seen.add(id(value))
                 pending.append(link.below(value))
     return ()
+
+
+def _once_round(namer: Namer, start: Link, back: Link) -> Path:
+    """The cycle may have been entered in its plumbing, so this goes round thrice and names the middle."""
+    values = [link.value for link in back.lineage(start)]
+    links = [back]
+    for value in values * 2:
+        links.append(links[-1].below(value))
+    middle = links[1 : 1 + len(values)]
+    return tuple(step for link, step in namer.named_links(links[-1]) if link in middle and step.text)

@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import replace
 from types import (
     AsyncGeneratorType,
+    CellType,
     CoroutineType,
     FrameType,
     FunctionType,
@@ -37,6 +38,7 @@ _DEEPEST_MEMBER = 3  # A module, its dictionary, its `_buffers`, a buffer.
 _LARGEST_RECORD = 64  # A dictionary with more keys is a collection, whose keys are not looked up.
 _FRAME_ATTRIBUTES = {GeneratorType: "gi_frame", CoroutineType: "cr_frame", AsyncGeneratorType: "ag_frame"}
 _EXCEPTION_ATTRIBUTES = ("__traceback__", "__context__", "__cause__", "args")
+_TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _MODULE_TABLES = ("_modules", "_buffers", "_parameters")
 
 
@@ -46,11 +48,21 @@ class Namer:
 
     def path(self, link: Link, top: Link | None = None) -> Path:
         """The steps to `link` from its root, or from `top`."""
-        paths: dict[Link, Path] = {}
-        for each in link.lineage(top):
+        path: Path = ()
+        for each, step in self.named_links(link, top):
+            path = extend(path, step, each)
+        return path
+
+    def named_links(self, link: Link, top: Link | None = None) -> list[tuple[Link, Step]]:
+        """The same path as links, without the plumbing between them."""
+        below_top = set(link.lineage(top))
+        named = []
+        each: Link | None = link
+        while each in below_top and each is not None:
             owner, step = self.edge(each)
-            paths[each] = extend(paths.get(owner, ()) if owner else (), step or self.key(each), each)
-        return paths.get(link, ())
+            named.append((each, step or self.key(each)))
+            each = owner
+        return named[::-1]
 
     def edge(self, link: Link) -> tuple[Link | None, Step | None]:
         """What the link belongs to, and its name there. An entry of a collection has none."""
@@ -62,7 +74,11 @@ class Namer:
         if link.step is not None:
             return link.parent, link.step
         ancestors = [link.parent]
-        while len(ancestors) < _DEEPEST_MEMBER and ancestors[-1].parent is not None:
+        while (
+            len(ancestors) < _DEEPEST_MEMBER
+            and _may_be_plumbing(ancestors[-1].value)
+            and ancestors[-1].parent
+        ):
             ancestors.append(ancestors[-1].parent)
         for ancestor in reversed(ancestors):
             if step := self._members_of(ancestor).get(id(link.value)):
@@ -103,6 +119,10 @@ def extend(path: Path, step: Step, link: Link) -> Path:
     if path and step.scope and path[-1].name == step.scope.function:
         text = f"() -> {step.name}"  # The function has just been named.
     return (*path, replace(step, text=text, value=class_name(link.value)))
+
+
+def _may_be_plumbing(value: object) -> bool:
+    return any(is_a(value, kind) for kind in (dict, tuple, CellType, FrameType))
 
 
 def _items(record: Any) -> list[tuple[object, object]]:
@@ -149,7 +169,7 @@ def _frame_members(frame: FrameType) -> Members:
 def _instance_members(owner: Any) -> Members:
     is_class = is_a(owner, type)
     classes = class_member(owner if is_class else type(owner), "__mro__")
-    owners = tuple(class_member(cls, "__name__") for cls in classes)
+    owners = objects.class_names(classes[0])
     files = dict.fromkeys(file for cls in classes if objects.is_users(file := objects.class_file(cls)))
     attribute = Step("", "class attribute" if is_class else "attribute", owners=owners, files=tuple(files))
 
@@ -172,6 +192,8 @@ def _declared_members(owner: Any, cls: type) -> dict[str, object]:
     declared = class_member(cls, "__dict__")
     if cls is BaseException:
         return {name: declared[name].__get__(owner) for name in _EXCEPTION_ATTRIBUTES}
+    if class_member(cls, "__name__") == "TensorBase":
+        return {name: declared[name].__get__(owner) for name in _TENSOR_HOOKS if name in declared}
     if is_a(owner, tuple) and type(declared.get("_fields")) is tuple:
         return dict(zip(declared["_fields"], tuple.__iter__(owner), strict=False))
     members = {}
@@ -185,9 +207,7 @@ def _declared_members(owner: Any, cls: type) -> dict[str, object]:
 def _custom_node(tensor: object) -> Members:
     """The collector sees from a tensor to the `ctx` of the custom function that made it."""
     for value in gc.get_referents(tensor):
-        if any(
-            class_member(cls, "__name__") == "FunctionCtx" for cls in class_member(type(value), "__mro__")
-        ):
+        if "FunctionCtx" in objects.class_names(type(value)):
             yield value, GRAPH
 
 
@@ -200,4 +220,5 @@ def _named(table: dict[Any, Any], like: Step) -> Members:
 
 def generalised(step: Step) -> Step:
     """The step with its numbers starred, to stand for its siblings too: `[*]`, `.layer*`."""
-    return replace(step, text=re.sub(r"\d+", "*", step.text))
+    is_numbered = step.kind == "attribute" or step.name.isdigit()
+    return replace(step, text=re.sub(r"\d+", "*", step.text)) if is_numbered else step

@@ -48,6 +48,11 @@ def class_name(value: object) -> str:
     return f"{class_module(type(value))}.{class_member(type(value), '__name__')}"
 
 
+def class_names(cls: type) -> tuple[str, ...]:
+    """Of the class and all its bases."""
+    return tuple(class_member(each, "__name__") for each in class_member(cls, "__mro__"))
+
+
 def attributes(value: object) -> dict[Any, Any]:
     """A copy of the instance's dictionary."""
     if is_a(value, type):

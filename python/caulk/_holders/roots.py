@@ -3,15 +3,26 @@
 import dis
 import os
 import sys
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from caulk._holders.objects import frame_variables, is_ours, is_users, module_file, namespace, scope_of
+from caulk._holders.objects import (
+    class_names,
+    frame_variables,
+    is_ours,
+    is_users,
+    module_file,
+    namespace,
+    scope_of,
+)
 from caulk._holders.values import Origin, Scope
 
 LAST_EXCEPTION = ("last_traceback", "last_exc", "last_value")
+
+_OPTIMIZERS = {"Optimizer", "LRScheduler"}
 
 
 class Root(NamedTuple):
@@ -40,7 +51,7 @@ class Roots:
 
     def __init__(self) -> None:
         self._variables = Tier()
-        # Loop variables and `_` are usually second names for a part of something else.
+        # Loop variables, `_` and optimizers lead to what is better known by another name.
         self._aliases = Tier()
         self._exception = Tier()
         self._library_variables = Tier()
@@ -74,7 +85,7 @@ class Roots:
             scope = Scope(module_file(names), "<module>", 0)
             for name, value in dict.copy(names).items():
                 if type(name) is str and name != "__builtins__":
-                    is_alias = name in aliases or not name.strip("_0123456789")
+                    is_alias = name in aliases or _is_optimizer(value) or not name.strip("_0123456789")
                     tier = self._aliases if is_alias else self._variables
                     tier.add(Root(prefix + name, "user", name, scope), value)
         known = set(map(id, users))
@@ -91,7 +102,7 @@ class Roots:
         if is_users(code.co_filename):
             aliases = set(_loop_variables(code)) if variables else set()
             for name, value in variables:
-                tier = self._aliases if name in aliases or not name.isidentifier() else self._variables
+                tier = self._aliases if name in aliases or _is_optimizer(value) else self._variables
                 tier.add(Root(name, "user", name, scope), value)
         else:
             for name, value in variables:
@@ -121,19 +132,36 @@ def running_lines() -> list[tuple[str, int]]:
     return [(file, line) for file, line in lines if is_users(file)]
 
 
+def backward_may_run() -> bool:
+    """Whether a backward pass is under way, or could begin because this thread is not the job's own."""
+    is_jobs_thread = threading.get_ident() == threading.main_thread().ident
+    for thread in list(sys._current_frames()):
+        is_this = thread == threading.get_ident()
+        for frame in _stack(thread):
+            is_jobs_thread |= is_this and is_users(frame.f_code.co_filename)
+            if frame.f_code.co_name == "_engine_run_backward":
+                return True
+    return not is_jobs_thread
+
+
 def _running_frames() -> list[FrameType]:
     """Thread by thread, outermost first: a caller's name for a thing beats a parameter's."""
-    frames: list[FrameType] = []
-    # Holding our own frames in one of our own variables would make a cycle.
-    for ident in sorted(sys._current_frames(), reverse=True):
-        stack = []
-        frame = sys._current_frames().get(ident)
-        while frame is not None:
-            if not is_ours(frame.f_code.co_filename):
-                stack.append(frame)
-            frame = frame.f_back
-        frames += reversed(stack)
-    return frames
+    return [frame for thread in sorted(sys._current_frames(), reverse=True) for frame in _stack(thread)]
+
+
+def _stack(thread: int) -> list[FrameType]:
+    """Without caulk's own frames, which would make a cycle with the variables that hold them."""
+    stack = []
+    frame = sys._current_frames().get(thread)
+    while frame is not None:
+        if not is_ours(frame.f_code.co_filename):
+            stack.append(frame)
+        frame = frame.f_back
+    return stack[::-1]
+
+
+def _is_optimizer(value: object) -> bool:
+    return not _OPTIMIZERS.isdisjoint(class_names(type(value)))
 
 
 def _loop_variables(code: CodeType) -> Iterator[str]:

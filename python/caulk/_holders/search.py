@@ -8,13 +8,13 @@ from typing import Any
 
 from caulk._holders.budget import Budget, search_seconds
 from caulk._holders.census import Census, Counts
-from caulk._holders.claims import Claims
+from caulk._holders.claims import Claim, Claims
 from caulk._holders.graphs import Graphs
 from caulk._holders.grouping import Grouping
 from caulk._holders.links import Link, Links
 from caulk._holders.naming import GRADIENT, Namer
 from caulk._holders.objects import length
-from caulk._holders.roots import Root, Roots
+from caulk._holders.roots import Root, Roots, backward_may_run
 from caulk._holders.tensors import TENSOR, Tensors
 from caulk._holders.values import Example, Holding, Mass, Trail
 from caulk._native import heap
@@ -24,6 +24,7 @@ from caulk._native.ledger import Block
 _WALK, _TENSORS, _GRAPHS, _ORPHANS, _NAMING = 0.4, 0.5, 0.6, 0.7, 0.85
 _LEAST_GROWTH = 64 << 10
 _LARGEST_TRAIL_STOP = 10_000
+_PACKED_DEPTH = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +58,7 @@ def search(question: Question, seconds: float | None = None) -> Answer:
     if not can_search():
         return Answer(unclaimed=[(memory, b) for memory, blocks in question.blocks.items() for b in blocks])
     budget = Budget(search_seconds() if seconds is None else seconds)
-    tensors = Tensors()
+    tensors = Tensors(are_still=not backward_may_run())
     with collector_paused(), tensors.plainly():
         return _Search(question, budget, tensors).run()
 
@@ -122,7 +123,7 @@ class _Search:
                 counts, grown = census.counts(), census.grown(question.census, _LEAST_GROWTH)
             self._claim(links, walker, _TENSORS, _GRAPHS)
             wants_orphans = question.census is not None or not self._claims.are_settled
-            if wants_orphans and links.forest.complete and not question.trails:
+            if wants_orphans and self._tensors.are_still and links.forest.complete and not question.trails:
                 budget.allow(_ORPHANS)
                 orphans = walker.orphans(budget.left())
                 budget.ran_out |= not orphans.complete
@@ -130,7 +131,7 @@ class _Search:
         budget.allow(_NAMING)
         holdings = Grouping(self._claims, self._namer, self._tensors, budget, question.epoch).holdings()
         return Answer(
-            complete=not budget.ran_out,
+            complete=not budget.ran_out and (self._tensors.are_still or self._claims.are_settled),
             holdings=holdings,
             unclaimed=self._claims.unclaimed(),
             examples=self._claims.examples,
@@ -175,14 +176,25 @@ class _Search:
 
         budget.allow(graphs_share)
         self._graphs.walk(outputs)
-        if packed := self._graphs.take_packed():
-            forest = walker.walk([[value for _, value in packed]], budget.left())
-            budget.ran_out |= not forest.complete
-            tops: list[int] = []
-            for index, parent in enumerate(forest.parents):
-                tops.append(forest.roots[index] if parent == heap.NONE else tops[parent])
-                if forest.targets[index] != heap.NONE and not budget.spent():
-                    claims.save(packed[tops[index]][0], forest.objects[index])
+        for _ in range(_PACKED_DEPTH):
+            if packed := self._graphs.take_packed():
+                self._claim_packed(packed, walker)
+
+    def _claim_packed(self, packed: list[tuple[Claim, object]], walker: heap.Walker) -> None:
+        """Python objects on a graph's nodes lead to more tensors, such as the inputs of a checkpoint."""
+        forest = walker.walk([[value for _, value in packed]], self._budget.left())
+        self._budget.ran_out |= not forest.complete
+        owners: list[Claim] = []
+        for value, parent, root, target in zip(
+            forest.objects, forest.parents, forest.roots, forest.targets, strict=True
+        ):
+            if self._budget.spent():
+                break
+            owners.append(packed[root][0] if parent == heap.NONE else owners[parent])
+            if target != heap.NONE:
+                self._claims.save(owners[-1], value)
+            if target == TENSOR and (node := self._tensors.graph(value)) is not None:
+                self._graphs.walk_on(owners[-1], node)
 
 
 def _retrace(link: Link, identities: Sequence[int]) -> Link:

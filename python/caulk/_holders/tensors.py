@@ -21,7 +21,9 @@ class _Absent:
 
 
 class Tensors:
-    def __init__(self) -> None:
+    def __init__(self, *, are_still: bool = True) -> None:
+        # Backward frees saved tensors and replaces gradients without the GIL, so a read would be a race.
+        self.are_still = are_still
         self._native: Any = sys.modules.get("torch._C")
         self._tensor: Any = getattr(self._native, "TensorBase", _Absent)
         self._array: Any = getattr(sys.modules.get("numpy"), "ndarray", _Absent)
@@ -57,6 +59,9 @@ class Tensors:
         return self._tensor.grad_fn.__get__(tensor if base is None else base)
 
     def gradient(self, tensor: object) -> Any:
+        # Even `is_leaf` would rebuild a view's node.
+        if not self.are_still or self._tensor._base.__get__(tensor) is not None:
+            return None
         # Asking any other tensor prints a warning.
         keeps_one = self._tensor.is_leaf.__get__(tensor) or self._tensor.retains_grad.__get__(tensor)
         return self._tensor.grad.__get__(tensor) if keeps_one else None

@@ -51,8 +51,11 @@ class Step:
     files: tuple[str, ...] = ()  # Those of the user's files that define these classes.
 
 
+AND_SO_ON = Step("...", "internal")  # Stands for any number of the steps before it, as in a linked list.
+
+
 def spell(steps: Iterable[Step]) -> str:
-    return "".join(step.text for step in steps).removeprefix(" -> ")
+    return "".join(step.text for step in steps).removeprefix(" -> ").replace("....", "...")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,6 +111,7 @@ class Mass:
     """Python objects beneath one holder."""
 
     holder: Holder
+    identity: int | str  # The same for as long as it lives, whichever path leads to it.
     bytes: int
     objects: int
     gained: int = 0  # Bytes, since the earlier census.

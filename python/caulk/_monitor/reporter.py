@@ -135,7 +135,9 @@ class Reporter:
         return memories if span.is_window else since_epoch
 
     def _diagnose(self, epoch: ledger.Epoch, sample: ProcessSample, span: Span) -> Sequence[Finding]:
-        findings = self._diagnoser.close_epoch(epoch, sample, steps=span.steps, window=span.is_window)
+        findings = self._diagnoser.close_epoch(
+            epoch, sample, steps=span.steps, window=span.is_window, number=span.number
+        )
         if span.is_final:
             return standing.at_exit(self._diagnosed, findings)
         self._unsampled_length += span.length
