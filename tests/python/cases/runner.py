@@ -5,6 +5,7 @@
 Each run writes its report, and its output as `log`, into a folder named `SCRIPT-FIXED`.
 """
 
+import atexit
 import os
 import runpy
 import sys
@@ -23,9 +24,14 @@ def run(script, fixed, device):
     os.dup2(log, 1)
     os.dup2(log, 2)
     os.environ.update(CAULK_DIR=str(folder), CASE_DEVICE=device, CASE_FIXED=fixed)
+    sys.path[0] = str(script.parent)
     caulk.install()
     torch.manual_seed(0)
     runpy.run_path(str(script), run_name="__main__")
+    # Tearing torch's modules down would take longer than the script did.
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    os._exit(0)
 
 
 def main(device, *runs):
@@ -33,7 +39,7 @@ def main(device, *runs):
     for each in runs:
         script, fixed = each.rsplit(":", 1)
         if (child := os.fork()) == 0:
-            return run(Path(script), fixed, device)
+            run(Path(script), fixed, device)
         if os.waitpid(child, 0)[1] != 0:
             print(f"{each} failed:\n{Path(f'{Path(script).stem}-{fixed}/log').read_text()}")
             failed = True

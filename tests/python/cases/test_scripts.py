@@ -1,0 +1,121 @@
+"""Whole jobs under caulk: each fault gets its verdict, holder and fix, and no healthy job gets an alarm."""
+
+import json
+from pathlib import Path
+
+import pytest
+from cases.answers import FAULTS, TENSORS
+
+HERE = Path(__file__).parent
+HEALTHY = ["healthy_buffers", "healthy_habits"]
+# The search is the same on both devices, so the simulator runs a few whose blocks come by different ways.
+ON_GPU = ["context_attribute", "recurrent_state", "kept_futures", "stored_exception", "recursive_closure"]
+RUNS = [("cpu", name) for name in FAULTS] + [("cuda", name) for name in ON_GPU]
+# Those that this package's diagnosis owns. The process's resident size is too noisy to assert on.
+MEMORIES = ("host", "cuda:0", "pinned", "shared", "graph", "python")
+
+
+@pytest.fixture(scope="module")
+def reports(run_job):
+    """`reports(device, name, fixed)` gives the findings of each epoch."""
+    jobs = {}
+
+    def findings(device, name, fixed=0):
+        if device not in jobs:
+            runs = [(each, twin) for where, each in RUNS if where == device for twin in (0, 1)]
+            runs += [(each, 0) for each in HEALTHY + ["lets_go"] * (device == "cpu")]
+            arguments = [f"{script(each)}:{twin}" for each, twin in runs]
+            jobs[device] = run_job(HERE / "runner.py", device, *arguments, gpu=device == "cuda", caulk=None)
+        (file,) = (jobs[device].directory / f"{name}-{fixed}").rglob("*.jsonl")
+        records = [json.loads(line) for line in file.read_text().splitlines()]
+        epochs = [record["findings"] for record in records if record["kind"] == "epoch"]
+        assert len(epochs) == 7
+        return [[finding for finding in epoch if finding["memory"] in MEMORIES] for epoch in epochs]
+
+    return findings
+
+
+def script(name):
+    return HERE / "scripts" / f"{name}.py"
+
+
+def marked(name, mark):
+    lines = script(name).read_text().splitlines()
+    return {(f"{name}.py", number) for number, line in enumerate(lines, 1) if f"# {mark}" in line}
+
+
+def place(entry):
+    return Path(entry["file"]).name, entry["line"]
+
+
+@pytest.mark.parametrize(("device", "name"), RUNS)
+def test_a_fault_is_explained(reports, device, name):
+    answer = FAULTS[name]
+    memory = {"cpu": "host", "cuda": "cuda:0"}[device] if answer.memory == TENSORS else answer.memory
+    standing = reports(device, name)[-1]
+    (finding,) = (each for each in standing if each["memory"] == memory)
+
+    assert {(each["verdict"], each["holder"]) for each in standing} == {(answer.verdict, finding["holder"])}
+    assert answer.holder in finding["holder"]
+    assert finding["search"] == "complete"
+    assert marked(name, "allocates") <= set(map(place, finding["sites"]))
+    if answer.rate:
+        assert finding["bytes_per_epoch"] == pytest.approx(answer.rate, rel=0.2)
+    if answer.advice:
+        assert {place(finding["fix"])} == marked(name, "change")
+        assert answer.advice in finding["fix"]["advice"]
+
+
+@pytest.mark.parametrize("name", [name for name in FAULTS if FAULTS[name].verdict in ("leak", "growing")])
+def test_a_leak_stands_from_its_third_growing_epoch_under_one_id(reports, name):
+    ids = [{finding["id"] for finding in epoch} for epoch in reports("cpu", name)]
+    assert not any(ids[:3])
+    assert ids[3] and ids[3] == ids[4] == ids[5]
+
+
+@pytest.mark.parametrize(("device", "name"), RUNS)
+def test_the_mended_script_has_no_finding_in_any_epoch(reports, device, name):
+    assert not any(reports(device, name, fixed=1))
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("name", HEALTHY)
+def test_a_healthy_job_is_at_most_filling(reports, device, name):
+    alarms = [each for epoch in reports(device, name) for each in epoch if each["verdict"] != "filling"]
+    assert alarms == []
+
+
+def test_each_kind_of_bound_is_recognised(reports):
+    summaries = {each["holder"]: each["summary"] for each in reports("cpu", "healthy_buffers")[4]}
+    assert {holder: summary.partition(",")[0] for holder, summary in summaries.items()} == {
+        "ring.memory[*][0]": "40 of at most 100 entries",
+        "evicting.items[*]": "40 of at most 300 entries",
+        "recent[*]": "40 of at most 120 entries",
+        "waiting.queue[*]": "40 of at most 500 entries",
+        "doubled": "40 of at most 128 entries",
+        "slots[*]": "40 of at most 1000 entries",
+        "sliding[*]": "40 of at most 200 entries",
+        "hardest[*][1]": "limited at healthy_buffers.py:64",
+        "periodic[*]": "emptied at healthy_buffers.py:68",
+    }
+
+
+def test_a_finding_is_withdrawn_when_its_holder_lets_go(reports):
+    epochs = reports("cpu", "lets_go")
+    assert {(each["verdict"], each["memory"], each["holder"]) for each in epochs[3]} == {
+        ("leak", "host", "outputs[*]"),
+        ("leak", "graph", "total.grad_fn"),
+        ("leak", "python", "notes[*]"),
+        ("held", "host", "problem.__traceback__ -> fail() -> ballast"),
+    }
+    assert not any(epochs[4:])
+
+
+@pytest.mark.parametrize(
+    ("seconds", "holder", "search"), [("0", None, "truncated"), ("soon", "_MASKS[*]", "complete")]
+)
+def test_the_search_can_be_turned_off_and_a_bad_budget_is_named(run_job, seconds, holder, search):
+    job = run_job(script("cache_by_step"), env={"CAULK_SEARCH_SECONDS": seconds})
+    (finding,) = (each for each in job.records("epoch")[-1]["findings"] if each["memory"] == "host")
+    assert (finding["verdict"], finding["holder"], finding["search"]) == ("leak", holder, search)
+    assert job.stderr.count("CAULK_SEARCH_SECONDS='soon' is not a number") == (seconds == "soon")

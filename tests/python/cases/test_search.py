@@ -1,0 +1,328 @@
+"""The search for holders, on NumPy arrays in this process. It needs neither torch nor the ledger's hooks."""
+
+import collections
+import dataclasses
+import functools
+import gc
+import itertools
+import os
+import sys
+import threading
+import weakref
+
+import numpy as np
+import pytest
+
+from caulk._holders.search import Question, search, weigh
+from caulk._native.ledger import Block
+
+NOW = 5
+BUDGET = 30  # Ample, so that a slow machine finds the same.
+
+
+class Batches:
+    """Makes arrays, and describes them as the ledger would, without keeping them."""
+
+    def __init__(self):
+        self.blocks = []
+
+    def one(self, epoch=NOW):
+        array = np.zeros(512)
+        self.blocks.append(Block(array.ctypes.data, array.nbytes, site=1, line=1, epoch=epoch))
+        return array
+
+    def each_epoch(self):
+        return [self.one(epoch) for epoch in range(1, NOW + 1)]
+
+    def search(self, seconds=BUDGET, **more):
+        return search(Question(blocks={"python": self.blocks}, epoch=NOW, **more), seconds)
+
+    def holders(self):
+        return [holding.holder for holding in self.search().holdings if holding.blocks]
+
+    def paths(self):
+        return sorted(holder.path for holder in self.holders())
+
+
+@pytest.fixture
+def batches():
+    return Batches()
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    items: object
+
+
+class Plain:
+    def __init__(self, items):
+        self.items = items
+
+
+Pair = collections.namedtuple("Pair", "left right")
+
+
+def closure(items):
+    def count():
+        return len(items)
+
+    return count
+
+
+def with_default(items):
+    def record(value, seen=items):
+        seen.append(value)
+
+    return record
+
+
+def generator(items):
+    yield len(items)
+
+
+def failure(items):
+    def check(rows):
+        raise ValueError
+
+    try:
+        check(items)
+    except ValueError as error:
+        del items
+        return error
+
+
+def cycled(items):
+    again = itertools.cycle(iter(items))
+    collections.deque(itertools.islice(again, len(items) + 1), maxlen=0)
+    return again
+
+
+@pytest.mark.parametrize(
+    ("wrap", "path"),
+    [
+        (list, "kept[*]"),
+        (collections.deque, "kept[*]"),
+        (lambda items: {"train": [], "val": items}, "kept['val'][*]"),
+        (lambda items: {f"epoch{index}": item for index, item in enumerate(items)}, "kept[*]"),
+        (lambda items: [{"step": 1, "logits": item} for item in items], "kept[*]['logits']"),
+        (lambda items: [Pair(0, item) for item in items], "kept[*].right"),
+        (lambda items: [item[3:5] for item in items], "kept[*]"),
+        (Plain, "kept.items[*]"),
+        (lambda items: Slotted(Plain(items)), "kept.items.items[*]"),
+        (lambda items: Plain(items).__init__, "kept.__self__.items[*]"),
+        (lambda items: functools.partial(print, rows=items), "kept.keywords['rows'][*]"),
+        (closure, "kept -> count() -> items[*]"),
+        (with_default, "kept -> record() -> seen[*]"),
+        (generator, "kept -> generator() -> items[*]"),
+        (failure, "kept.__traceback__ -> check() -> rows[*]"),
+        (cycled, "kept[*]"),
+    ],
+)
+def test_a_path_is_spelt_as_source_would_spell_it(batches, wrap, path):
+    kept = wrap(batches.each_epoch())
+    (holder,) = batches.holders()
+    assert (holder.path, holder.growth, holder.origin) == (path, "collection", "user")
+    del kept
+
+
+def test_a_class_attribute_is_named_by_its_class(batches):
+    class Report:
+        rows = batches.each_epoch()
+
+    report = Report()
+    assert batches.paths() == ["Report.rows[*]"]
+    del report
+
+
+def test_a_loop_variable_does_not_rename_what_it_points_into(batches):
+    history = {"val": batches.each_epoch()}
+    for values in history.values():
+        assert values
+    assert batches.paths() == ["history['val'][*]"]
+
+
+def test_a_variable_of_another_thread_is_found(batches):
+    started, done = threading.Event(), threading.Event()
+
+    def work():
+        backlog = batches.each_epoch()
+        started.set()
+        done.wait()
+        return backlog
+
+    thread = threading.Thread(target=work)
+    thread.start()
+    started.wait()
+    try:
+        assert batches.paths() == ["backlog[*]"]
+    finally:
+        done.set()
+        thread.join()
+
+
+def test_a_long_linked_list_has_a_short_path(batches):
+    node = None
+    for index in range(300):
+        node = Plain(node)
+        node.array = batches.one(1 + index * NOW // 300)
+    longest = max(batches.search().holdings, key=lambda holding: len(holding.blocks))
+    assert (longest.holder.path, longest.holder.growth) == ("node.items...array", "chain")
+    assert len(longest.blocks) > 290
+
+
+def test_separate_variables_from_separate_epochs_are_no_collection(batches):
+    first, second, third = batches.one(1), batches.one(2), batches.one(3)
+    assert {(holder.path, holder.growth) for holder in batches.holders()} == {
+        (name, "slots") for name in ("first", "second", "third")
+    }
+    del first, second, third
+
+
+def test_a_container_tells_its_bound(batches):
+    replay = collections.deque(batches.each_epoch(), maxlen=120)
+    (holder,) = batches.holders()
+    assert (holder.container.entries, holder.container.limit) == (len(replay), 120)
+
+
+def test_a_cycle_is_garbage_and_is_not_collected(batches):
+    gc.collect()
+    gc.disable()
+    try:
+        parent = Plain(batches.each_epoch())
+        parent.child = Slotted(parent)
+        witness = weakref.ref(parent)
+        del parent
+        (holder,) = batches.holders()
+        assert holder.origin == "garbage"
+        assert {step.name for step in holder.cycle} == {"child", "items"}
+        assert witness() is not None
+    finally:
+        gc.enable()
+
+
+def test_a_cycle_that_only_a_running_loop_holds_is_not_garbage(batches):
+    def ring():
+        node = Plain(batches.each_epoch())
+        node.me = node
+        return [None, node]
+
+    for _ in ring():
+        assert [holder.origin for holder in batches.holders()] == ["unnamed"]
+        break
+
+
+def test_no_code_of_the_jobs_runs(batches):
+    calls = []
+
+    def spy(name):
+        return lambda *_: calls.append(name) or 0
+
+    special = [
+        "__len__",
+        "__iter__",
+        "__getitem__",
+        "__eq__",
+        "__hash__",
+        "__bool__",
+        "__repr__",
+        "__getattribute__",
+    ]
+    meta = type(
+        "Meta", (type,), {name: spy(name) for name in [*special, "__instancecheck__"] if name != "__hash__"}
+    )
+    members = {name: spy(name) for name in [*special, "__getattr__", "items", "keys", "copy", "__reversed__"]}
+    members |= {name: property(spy(name)) for name in ("__class__", "maxlen", "base", "nbytes", "shape")}
+    outer, table = meta("Outer", (), dict(members))(), meta("Table", (dict,), dict(members))()
+    queue, array = (type("Sub", (base,), members) for base in (collections.deque, np.ndarray))
+    object.__setattr__(outer, "table", table)
+    dict.__setitem__(table, "rows", queue(item.view(array) for item in batches.each_epoch()))
+    del table
+    calls.clear()
+
+    assert batches.paths() == ["outer.table['rows'][*]"]
+    weigh()
+    assert calls == []
+
+
+def test_nothing_is_kept_and_nothing_is_collected(batches):
+    rows, local = batches.each_epoch(), Plain(None)
+    witnesses = [weakref.ref(each) for each in (local, *rows)]
+    before = [sys.getrefcount(each) for each in (rows, local, rows[0])]
+    collections_before = [generation["collections"] for generation in gc.get_stats()]
+    gc.disable()
+    try:
+        answer = batches.search(census={})
+        assert not gc.isenabled()
+        assert [sys.getrefcount(each) for each in (rows, local, rows[0])] == before
+        assert [generation["collections"] for generation in gc.get_stats()] == collections_before
+        del rows, local
+        assert [witness() for witness in witnesses] == [None] * len(witnesses)
+    finally:
+        gc.enable()
+    assert answer.holdings
+
+
+def test_a_search_that_is_cut_short_says_so_and_proves_no_garbage(batches):
+    parent = Plain(batches.each_epoch())
+    parent.me = parent
+    answer = batches.search(seconds=1e-6)
+    assert not answer.complete
+    assert all(holding.holder.origin != "garbage" for holding in answer.holdings)
+
+
+def test_a_holder_in_the_middle_of_a_large_container_is_found(batches):
+    samples = [[index] for index in range(100_000)]
+    samples[50_000].append(Plain(batches.each_epoch()))
+    assert batches.paths() == ["samples[*][*].items[*]"]
+
+
+def test_a_trail_leads_back_to_its_holder_and_nowhere_else(batches):
+    trainer = Plain(Plain(batches.each_epoch()))
+    (holder,) = batches.holders()
+    trainer.items.items.append(batches.one())
+    elsewhere = batches.one()
+    answer = batches.search(trails=[holder.trail])
+    assert [(each.holder.path, len(each.blocks)) for each in answer.holdings] == [
+        ("trainer.items.items[*]", 6)
+    ]
+    assert [block.address for _, block in answer.unclaimed] == [elsewhere.ctypes.data]
+
+
+def test_a_census_names_the_container_that_grew_and_not_the_largest():
+    def rows(count):
+        return [{"name": f"item-{index:06}", "scores": [index + 0.5] * 8} for index in range(count)]
+
+    state = Plain({"data": rows(30_000), "log": rows(1000)})
+    counts, largest = weigh()
+    assert largest[0].holder.path == "state.items['data']"
+    added = rows(5000)
+    true_size = sum(sys.getsizeof(each) for row in added for each in (row, *row.values(), row["scores"][0]))
+    state.items["log"] += added
+    del added
+    grown = [mass for mass in weigh(counts)[1] if mass.holder.path.startswith("state")]
+    assert [mass.holder.path for mass in grown] == ["state.items['log'][*]"]
+    assert grown[0].gained == pytest.approx(true_size, rel=0.3)
+
+
+def private_bytes():
+    with open("/proc/self/smaps_rollup") as figures:
+        return next(int(line.split()[1]) << 10 for line in figures if line.startswith("Private_Dirty"))
+
+
+@pytest.mark.filterwarnings("ignore:This process")
+def test_a_search_leaves_pages_shared_with_a_forked_worker(batches):
+    samples = [[index + 0.5] for index in range(1_000_000)]  # About 100 MB.
+    rows = batches.each_epoch()
+    del rows[:]
+    batches.search()
+    reader, writer = os.pipe()
+    if (worker := os.fork()) == 0:
+        os.read(reader, 1)
+        os._exit(0)
+    try:
+        before = private_bytes()
+        assert batches.search().complete
+        assert private_bytes() - before < 25 * len(samples)
+    finally:
+        os.write(writer, b".")
+        os.waitpid(worker, 0)

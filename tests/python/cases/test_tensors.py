@@ -1,0 +1,43 @@
+"""The search among real tensors: it finds what graphs keep, and disturbs nothing."""
+
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture(scope="module")
+def results(run_job):
+    return run_job(Path(__file__).with_name("tensor_checks.py"), caulk=None).result()
+
+
+def test_no_subclass_and_no_mode_is_called(results):
+    assert results["subclasses_and_modes"] == [{"spy": 1, "output": 1}, 0]
+
+
+def test_saved_tensors_are_found_without_unpacking_or_recomputing(results):
+    found = {"plain.grad_fn": 1, "packed.grad_fn": 1, "recomputed.grad_fn": 1}
+    assert results["saved_tensors"] == [found, 0]
+
+
+def test_a_lazy_copy_stays_lazy(results):
+    assert results["copy_on_write"] == [{"original": 1}, True]
+
+
+def test_awkward_tensors_neither_raise_nor_warn(results):
+    assert results["awkward_tensors"] == {"base": 1, "inferred": 1, "leaf": 1, "leaf.grad": 1}
+
+
+def test_a_modules_tables_are_left_out_of_paths(results):
+    assert results["module_paths"] == {"model[0].mean": 1, "model[1].head.weight": 1}
+
+
+def test_a_graph_that_was_walked_is_freed_with_its_tensor(results):
+    assert results["graph_is_released"] == [{"loss.grad_fn": 1}, True]
+
+
+def test_saved_tensors_are_not_read_while_a_backward_could_free_them(results):
+    assert results["during_backward"] == [False, 1]
+
+
+def test_what_fills_memory_within_one_epoch_is_named_but_loaded_data_is_not(results):
+    assert results["hoard"] == [[], [["leak", "outputs[*]", "outputs.append(batch + 1)"]]]
