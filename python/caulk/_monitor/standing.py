@@ -7,6 +7,10 @@ from caulk._monitor.epochs.spans import Doubt
 from caulk._report.findings import Finding
 
 _UNBOUNDED = ("leak", "growing")
+_SUMMARIES = {
+    "partial": "a leak unless it is let go when the epoch ends",
+    "gathering": "the results of one pass over a loader",
+}
 
 
 def at_exit(before: Sequence[Finding], now: Sequence[Finding]) -> list[Finding]:
@@ -34,14 +38,19 @@ def despite(doubt: Doubt | None, findings: Sequence[Finding], before: Sequence[F
     standing = []
     for finding in findings:
         is_pressing = finding.epochs_left is not None and finding.epochs_left <= doubt.spans
-        if is_pressing or (finding.id, finding.verdict) in stood:
+        is_accident = doubt.reason == "gathering" and _is_graph(finding)
+        if is_pressing or is_accident or (finding.id, finding.verdict) in stood:
             standing.append(finding)
-        elif doubt.reason == "partial" and finding.verdict in _UNBOUNDED:
-            summary = "a leak unless it is let go when the epoch ends"
+        elif doubt.reason != "early" and finding.verdict in _UNBOUNDED:
+            summary = _SUMMARIES[doubt.reason]
             standing.append(replace(finding, verdict="filling", summary=summary, epochs_left=None))
-        elif doubt.reason == "partial" and finding.verdict != "held":
+        elif doubt.reason != "early" and finding.verdict != "held":
             standing.append(finding)
     return standing
+
+
+def _is_graph(finding: Finding) -> bool:
+    return finding.memory == "graph" or "autograd graph" in (finding.via or "")
 
 
 def per_epoch(findings: Sequence[Finding], epoch_ratio: float) -> list[Finding]:

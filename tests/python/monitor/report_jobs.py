@@ -82,6 +82,21 @@ def job_warm_up_without_epochs():
             first_batches.append(mebibytes(0.5))
 
 
+def predict(with_gradients):
+    model, predictions = torch.nn.Linear(4, 8192), []
+    with torch.set_grad_enabled(with_gradients):
+        for (batch,) in loader(200):
+            predictions.append(model(batch).exp().sum() if with_gradients else model(batch))
+
+
+def job_predictions_gathered():
+    predict(with_gradients=False)
+
+
+def job_predictions_gathered_with_their_graphs():
+    predict(with_gradients=True)
+
+
 class Rows(Dataset):
     def __len__(self):
         return 16_000

@@ -88,6 +88,12 @@ def test_the_first_steps_of_a_job_raise_no_alarm(jobs):
     assert not any({"leak", "growing"} & set(each) for each in verdicts(jobs["warm_up_without_epochs"]))
 
 
+def test_the_results_of_one_pass_are_a_leak_only_if_they_keep_graphs(jobs):
+    assert verdicts(jobs["predictions_gathered"])[-1] == ["filling"]
+    assert "LEAK" not in jobs["predictions_gathered"].stderr
+    assert "predictions" in jobs["predictions_gathered_with_their_graphs"].findings("leak")[0]["holder"]
+
+
 def test_healthy_workers_are_measured_and_not_blamed(jobs):
     job = jobs["healthy_workers"]
     assert not any(verdicts(job))

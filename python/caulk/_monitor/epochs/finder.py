@@ -120,7 +120,7 @@ class EpochFinder:
                 if has_stepped:
                     self._report(spans.end_epoch("explicit", is_final=True))
             elif spans.source in WINDOW_SOURCES:
-                self._report(spans.end_window(spans.source, None, is_final=True))
+                self._report(spans.end_window(spans.source, self._patience.doubt_at_exit(), is_final=True))
             elif self._passes.have_led or (spans.epochs and (has_stepped or not spans.steps)):
                 self._report(spans.end_epoch("dataloader", is_final=True))
             elif has_stepped:

@@ -14,9 +14,10 @@ class Doubt(NamedTuple):
 
     `early`: the job has hardly begun, and most of what it fills is still filling.
     `partial`: only part of an epoch was seen, and the job may let go when the next begins.
+    `gathering`: a pass that feeds no step keeps its results on purpose, and its length bounds them.
     """
 
-    reason: Literal["early", "partial"]
+    reason: Literal["early", "partial", "gathering"]
     spans: float
 
 

@@ -84,12 +84,18 @@ class Patience:
             return Doubt("early", _DOUBT_FACTOR * so_far)
         current = self._passes.under_way(self._spans.steps)
         if current is not None and current.is_open:
-            # A pass that feeds no step gathers results on purpose, and is done at its end.
             if current.length is not None and (current.repetition == "loop" or not self._spans.steps):
-                return Doubt("partial", so_far * (current.length - current.batches) / max(current.batches, 1))
+                rest = so_far * (current.length - current.batches) / max(current.batches, 1)
+                return Doubt("partial" if self._spans.steps else "gathering", rest)
             if current.repetition == "loop":
                 return Doubt("partial", _DOUBT_FACTOR * so_far)
         return Doubt("partial", _DOUBT_FACTOR * so_far) if self._expects_better() else None
+
+    def doubt_at_exit(self) -> Doubt | None:
+        """No more will be seen, so only what is bounded for certain stays in doubt."""
+        last = self._passes.newest
+        was_gathering = not self._spans.steps and last is not None and last.is_whole and last.length
+        return Doubt("gathering", -1) if was_gathering else None
 
     def _expects_better(self) -> bool:
         """Whether marks, or the first optimizer step, are still to come."""
