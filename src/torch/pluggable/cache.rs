@@ -8,7 +8,7 @@ use std::sync::Mutex;
 
 use super::{captures, history, lock, torch};
 use crate::allocator::{devices, usage};
-use crate::torch::c10::errors::{contained, throw};
+use crate::torch::c10::errors::{ErrorClass, contained, throw};
 use crate::torch::c10::{DeviceIndex, LIBTORCH_CUDA, Object, PoolId, checked_device, index_of};
 use crate::torch::watch;
 use crate::types::{Device, GIB, MIB};
@@ -103,8 +103,12 @@ fn empty_native(pool: PoolId) {
 pub fn trim_native(device: Device) -> bool {
     let before = watch::reserved(device);
     // Its `cudaFree` would break a capture on any device.
-    if before > 0 && !captures::any_open() {
-        empty_native(PoolId::DEFAULT);
+    if before > 0
+        && !captures::any_open()
+        && let Ok(general) = ErrorClass::general()
+    {
+        // Older releases fail an assertion while any route is open, which must not hide the shortage.
+        general.catch(|| empty_native(PoolId::DEFAULT));
     }
     watch::reserved(device) < before
 }

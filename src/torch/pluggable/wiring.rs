@@ -15,7 +15,7 @@ use once_cell::sync::OnceCell;
 
 use super::{check, configuration, import_hook, lock, table, torch};
 use crate::torch::autograd;
-use crate::torch::c10::slots::{ClassTable, HEADER_WORDS};
+use crate::torch::c10::slots::ClassTable;
 use crate::torch::c10::{LIBC10_CUDA, LIBTORCH_CUDA, Object, Unsupported, errors, pointer, symbol};
 use crate::types::Stream;
 use crate::{linker, say_once};
@@ -109,7 +109,7 @@ pub fn attach_if_ours() -> Result<bool, Unsupported> {
     if object == table::owner() {
         return Ok(true);
     }
-    if !calls_our_malloc(object) {
+    if bare_malloc_of(object) != Some(MALLOC.load(Relaxed)) {
         return Ok(false);
     }
     check()?;
@@ -139,9 +139,13 @@ pub fn wire_for_caller(caller: usize, stream: Stream) {
     if remembered.load(Relaxed) == caller {
         return;
     }
-    match current() {
-        Some(object) if calls_our_malloc(object) => wire_late(stream),
-        Some(_) => {}
+    match current().map(bare_malloc_of) {
+        Some(Some(malloc)) if malloc == MALLOC.load(Relaxed) => wire_late(stream),
+        Some(Some(_)) => say_once!(
+            "torch's pluggable allocator is not caulk_malloc itself. If it wraps caulk_malloc, then \
+             record_stream and CUDA graphs are unprotected: pass caulk_malloc to torch directly."
+        ),
+        Some(None) => {}
         None => remembered.store(caller, Relaxed),
     }
 }
@@ -173,18 +177,14 @@ fn current() -> Option<*mut Object> {
     Some(VARIABLE.get_or_try_init(find).ok()?.load(Acquire))
 }
 
-/// Whether `object` is a bare pluggable allocator, without our table, that calls `caulk_malloc`.
-fn calls_our_malloc(object: *mut Object) -> bool {
+/// If `object` is a pluggable allocator without our table, the function that it allocates with.
+fn bare_malloc_of(object: *mut Object) -> Option<usize> {
     static CLASS_METHODS: OnceCell<usize> = OnceCell::new();
-    let find = || ClassTable::find().map(|table| table.words()[HEADER_WORDS..].as_ptr() as usize);
-    let Ok(&class_methods) = CLASS_METHODS.get_or_try_init(find) else { return false };
+    let find = || ClassTable::find().map(|table| table.methods().as_ptr() as usize);
+    let class_methods = *CLASS_METHODS.get_or_try_init(find).ok()?;
     // SAFETY: the class's first field is the `std::function` for allocating, which starts with a plain
     // function's address.
-    !object.is_null()
-        && unsafe {
-            (*object).methods as usize == class_methods
-                && *object.cast::<usize>().add(1) == MALLOC.load(Relaxed)
-        }
+    unsafe { (object.as_ref()?.methods as usize == class_methods).then(|| *object.cast::<usize>().add(1)) }
 }
 
 /// Leaks a reference, because torch drops its own at exit, while tensors are still being freed.

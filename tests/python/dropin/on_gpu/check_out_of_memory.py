@@ -1,5 +1,6 @@
 import json
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -79,6 +80,15 @@ def test_a_private_pool_gets_the_idle_pages_of_the_ordinary_cache():
     with torch.cuda.use_mem_pool(pool):
         block(MOST)
     assert (len(oom_records()), torch.cuda.memory_stats()["num_ooms"]) == (records, count)
+
+
+def test_running_out_while_another_thread_is_in_a_mem_pool_is_still_that_error():
+    with capturing(torch.cuda.CUDAGraph()):
+        block(MIB)
+    with ThreadPoolExecutor() as threads, torch.cuda.use_mem_pool(pool := torch.cuda.MemPool()):
+        error = threads.submit(block, 2 * DEVICE_BYTES).exception()
+    assert type(error) is torch.OutOfMemoryError
+    del pool
 
 
 @needs_torch(9)
