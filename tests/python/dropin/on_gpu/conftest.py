@@ -7,14 +7,19 @@ import traceback
 
 import pytest
 
+import caulk
+
 WAY_IN = os.environ.get("WAY_IN")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "only(*ways): the ways in to which a check applies")
-    if WAY_IN == "pluggable":
-        import caulk
+    if WAY_IN != "pluggable":
+        import torch
 
+        # Once epochs are marked, no report is made from another thread in the middle of a check.
+        caulk.epoch()
+    else:
         ctypes.CDLL(caulk.library_path())  # Before torch, which is the harder order.
         import torch
 
