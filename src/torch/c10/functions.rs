@@ -87,8 +87,10 @@ impl Functions {
     /// # Safety
     /// `allocator` is a CUDA allocator that is never destroyed.
     pub unsafe fn register(&self, allocator: *mut Object) {
+        // Some releases register the native allocator with a priority, which a lower one cannot replace.
+        const PRIORITY: u8 = u8::MAX;
         // SAFETY: the caller vouches for the object.
-        unsafe { (self.set_allocator)(TorchDevice::CUDA, allocator, 0) }
+        unsafe { (self.set_allocator)(TorchDevice::CUDA, allocator, PRIORITY) }
     }
 
     /// Whether a capture is open on `stream`. In doubt, it is.

@@ -1,3 +1,4 @@
+import os
 import threading
 
 import pytest
@@ -137,15 +138,16 @@ def test_graph_trees_branch_through_checkpoint_restores(monkeypatch):
     restores, original = [], torch._C._cuda_setCheckpointPoolState
     monkeypatch.setattr(torch._C, "_cuda_setCheckpointPoolState", restore)
     weights = torch.empty(1000, device="cuda", requires_grad=True)
-    compiled, before = torch.compile(branchy, backend="cudagraphs"), torch.cuda.memory_allocated()
+    compiled = torch.compile(branchy, backend="cudagraphs")
     for left in [True] * 4 + [False] * 4 + [True, False] * 2:
         torch.compiler.cudagraph_mark_step_begin()
         compiled(weights, left).sum().backward()
         weights.grad = None
     assert restores
-    segments = torch._C._cuda_memorySnapshot(None)["segments"]
-    private = sum(segment["allocated_size"] for segment in segments if segment["segment_pool_id"] != (0, 0))
-    assert torch.cuda.memory_allocated() - private <= before + 2048
+    assert torch.cuda.memory_reserved() == simgpu.physical_bytes()
+    if os.environ["WAY_IN"] != "pluggable":  # Whose snapshots lack the pool.
+        live = sum(segment["allocated_size"] for segment in torch.cuda.memory_snapshot())
+        assert torch.cuda.memory_allocated() == live
     torch._dynamo.reset()
 
 
