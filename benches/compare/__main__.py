@@ -1,15 +1,15 @@
 """Measures caulk beside PyTorch's allocators, and writes a table and a chart under build/bench."""
 
 import argparse
-import hashlib
+import importlib.metadata
 import json
+import platform
 import shutil
+import subprocess
 import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
 
-import caulk
 from benches.compare import chart, criterion, latency, overhead, placement, tables
 from benches.compare.common import OUTPUT, ROOT, Figures, MeasurementFailed
 
@@ -23,35 +23,37 @@ PARTS: dict[str, Callable[[], Figures]] = {
     "host_memory": overhead.host_memory,
     "criterion": criterion.nanoseconds,
 }
-RESULTS, CHART, PAGE = OUTPUT / "results.json", "performance.png", ROOT / "docs/performance.md"
+CHART, PAGE = "performance.png", ROOT / "docs/performance.md"
 BEGIN, END = "<!-- make bench-docs writes from here -->\n", "<!-- to here -->\n"
 
 
-def fingerprint() -> str:
-    """Names this build of caulk and the Python that runs it."""
-    library = Path(caulk.library_path())
-    files = [library, *sorted(library.parent.rglob("*.py"))]
-    return hashlib.sha256(b"".join(map(Path.read_bytes, files)) + sys.executable.encode()).hexdigest()
+def measure(name: str) -> None:
+    began, source = time.monotonic(), origin()
+    saved = {"origin": source, "figures": PARTS[name]()}
+    (OUTPUT / f"{name}.json").write_text(json.dumps(saved, indent=1))
+    print(f"measured {name} in {time.monotonic() - began:.0f} s", file=sys.stderr)
 
 
-def measure(parts: list[str]) -> Figures:
-    """Parts that are not asked for are kept from earlier runs, if those measured the same build."""
-    saved = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
-    if saved.get("build") != (build := fingerprint()):
-        saved = {"build": build, "results": {}}
-    results: Figures = saved["results"]
-    for name in parts:
-        began = time.monotonic()
-        results[name] = PARTS[name]()
-        RESULTS.write_text(json.dumps(saved, indent=1))
-        print(f"measured {name} in {time.monotonic() - began:.0f} s", file=sys.stderr)
-    return results
+def origin() -> str:
+    describe = ["git", "describe", "--always", "--dirty"]
+    commit = subprocess.run(describe, cwd=ROOT, capture_output=True, text=True).stdout.strip()
+    torch = importlib.metadata.version("torch")
+    return f"commit {commit or 'unknown'}, torch {torch}, CPython {platform.python_version()}"
+
+
+def load() -> tuple[Figures, dict[str, str]]:
+    """The latest figures of each part, from this run or an earlier one, and what they were measured on."""
+    files = {name: OUTPUT / f"{name}.json" for name in PARTS}
+    saved = {name: json.loads(file.read_text()) for name, file in files.items() if file.exists()}
+    results = {name: part["figures"] for name, part in saved.items()}
+    return results, {name: saved[name]["origin"] if name in saved else "not measured" for name in PARTS}
 
 
 def update_docs(text: str) -> None:
     before, rest = PAGE.read_text().split(BEGIN)
     PAGE.write_text(before + BEGIN + text + END + rest.split(END)[1])
-    shutil.copy(OUTPUT / CHART, PAGE.with_name(CHART))
+    if CHART in text:
+        shutil.copy(OUTPUT / CHART, PAGE.with_name(CHART))
 
 
 def main() -> None:
@@ -66,17 +68,17 @@ def main() -> None:
 
     OUTPUT.mkdir(parents=True, exist_ok=True)
     try:
-        results = measure(arguments.parts or list(PARTS))
+        for name in arguments.parts or PARTS:
+            measure(name)
     except MeasurementFailed as error:
         sys.exit(str(error))
-    text = tables.render(results, CHART)
+    results, origins = load()
+    text = tables.render(results, origins, CHART)
     (OUTPUT / "results.md").write_text(text)
     if "placement" in results:
         chart.draw(results, OUTPUT / CHART)
     print(f"{text}\nThe figures and the chart are in {OUTPUT}.")
     if arguments.update_docs:
-        if missing := [name for name in PARTS if name not in results]:
-            sys.exit(f"the docs were left alone, because this build has no figures for {', '.join(missing)}")
         update_docs(text)
 
 

@@ -1,6 +1,5 @@
 """The results as Markdown."""
 
-import importlib.metadata
 import os
 import platform
 import re
@@ -18,13 +17,14 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
 
 
-def machine() -> str:
+def conditions(origins: dict[str, str]) -> str:
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    return (
-        f"Measured on the simulated GPU, with torch {importlib.metadata.version('torch')} and CPython "
-        f"{platform.python_version()}, on {len(os.sched_getaffinity(0))} cores of "
-        f"{model[1] if model else platform.machine()}."
-    )
+    host = f"{len(os.sched_getaffinity(0))} cores of {model[1] if model else platform.machine()}"
+    lines = [
+        f"- {', '.join(f'`{name}`' for name in origins if origins[name] == origin)}: {origin}"
+        for origin in dict.fromkeys(origins.values())
+    ]
+    return "\n".join([f"The GPU is simulated, and the host has {host}.", "", *lines])
 
 
 def against_targets(results: Figures) -> str:
@@ -66,8 +66,8 @@ def by_trace(traces: Figures, latencies: Figures) -> str:
     )
 
 
-def render(results: Figures, chart: str) -> str:
-    parts = [machine(), against_targets(results)]
+def render(results: Figures, origins: dict[str, str], chart: str) -> str:
+    parts = [against_targets(results), conditions(origins)]
     if "placement" in results:
         parts += [f"![Memory and time by trace]({chart})", "### Recorded traces"]
         parts.append(by_trace(results["placement"], results.get("latency", {})))
