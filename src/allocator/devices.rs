@@ -17,13 +17,16 @@ use crate::types::{Address, Device, MIB, Memory, SiteId, Stream};
 const MOST_WAITS: usize = 16;
 
 /// Allocates a block for use on `stream`, charged to the calling thread's stack.
-#[inline]
+#[inline(always)]
 pub fn allocate(device: Device, bytes: u64, stream: Stream) -> Result<Address, AllocError> {
     let request = Request { device, bytes, stream: canonical(stream), site: sites::current() };
-    let placed = request.place(&mut lock(device));
-    match placed {
-        Some(Ok(address)) => Ok(address),
-        Some(Err(Refusal::Driver(error))) => Err(error.into()),
+    let refusal = match request.place(&mut lock(device)) {
+        Some(Ok(address)) => return Ok(address),
+        Some(Err(refusal)) => Some(refusal),
+        None => None,
+    };
+    match refusal {
+        Some(Refusal::Driver(error)) => Err(error.into()),
         _ => request.place_patiently(),
     }
 }
@@ -149,7 +152,7 @@ struct Request {
 
 impl Request {
     /// `None` means that the device has no pool.
-    #[inline]
+    #[inline(always)]
     fn place(self, account: &mut Account) -> Option<Result<Address, Refusal>> {
         let Account { placer: Placer::Pool(pool), ledger, counters, .. } = account else { return None };
         let (reserved, mut rounded) = (pool.reserved_bytes(), 0);

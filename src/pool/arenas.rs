@@ -18,7 +18,7 @@ pub enum Class {
 impl Class {
     const ALL: [Self; 2] = [Self::Small, Self::Large];
 
-    #[inline]
+    #[inline(always)]
     pub fn of(size: u64) -> Self {
         if size <= SMALL_BLOCK { Self::Small } else { Self::Large }
     }
@@ -44,7 +44,7 @@ pub struct Arenas {
 
 impl Arenas {
     /// A stream's arenas, indexed by class.
-    #[inline]
+    #[inline(always)]
     pub fn of(&mut self, stream: Stream) -> [ArenaId; 2] {
         match self.latest {
             Some((latest, arenas)) if latest == stream => arenas,

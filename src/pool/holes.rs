@@ -18,11 +18,12 @@ type Tree = Option<SpanId>;
 /// Size, then address.
 type Key = (u64, u64);
 
-/// A hole's children in its bin's treap.
+/// A hole's place in the index.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Node {
     lower: Tree,
     higher: Tree,
+    bin: u16,
 }
 
 pub struct Holes {
@@ -40,10 +41,10 @@ impl Default for Holes {
 }
 
 impl Holes {
-    #[inline]
+    #[inline(always)]
     pub fn insert(&mut self, spans: &mut Spans, hole: SpanId) {
         let bin = bin_of(spans[hole].size);
-        spans[hole].node = Node::default();
+        spans[hole].node = Node { lower: None, higher: None, bin: bin as u16 };
         self.bins[bin] = Some(match self.bins[bin] {
             None => hole,
             tree => insert(spans, tree, hole),
@@ -53,11 +54,11 @@ impl Holes {
     }
 
     /// Removes a hole whose size and start are as they were when it was inserted.
-    #[inline]
+    #[inline(always)]
     pub fn remove(&mut self, spans: &mut Spans, hole: SpanId) {
-        let bin = bin_of(spans[hole].size);
+        let bin = usize::from(spans[hole].node.bin) % BINS;
         self.bins[bin] = match spans[hole].node {
-            Node { lower: None, higher: None } if self.bins[bin] == Some(hole) => None,
+            Node { lower: None, higher: None, .. } if self.bins[bin] == Some(hole) => None,
             _ => remove(spans, self.bins[bin], hole),
         };
         if self.bins[bin].is_none() {
@@ -68,7 +69,7 @@ impl Holes {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn best_fit(&self, spans: &Spans, size: u64) -> Option<SpanId> {
         self.first_from(spans, (size, 0))
     }
@@ -83,14 +84,20 @@ impl Holes {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn first_from(&self, spans: &Spans, from: Key) -> Option<SpanId> {
         let bin = bin_of(from.0);
-        first_from(spans, self.bins[bin], from)
-            .or_else(|| first_from(spans, self.bins[self.occupied_above(bin)? % BINS], from))
+        if let Some(hole) = first_from(spans, self.bins[bin], from) {
+            return Some(hole);
+        }
+        let mut first = self.bins[self.occupied_above(bin)? % BINS]?;
+        while let Some(lower) = spans[first].node.lower {
+            first = lower;
+        }
+        Some(first)
     }
 
-    #[inline]
+    #[inline(always)]
     fn occupied_above(&self, bin: usize) -> Option<usize> {
         let word = bin / 64;
         let near = self.occupied[word] & (!1 << (bin % 64));
@@ -112,7 +119,7 @@ impl Holes {
 }
 
 /// Rises with `size`, like the exponent and leading bits of a float.
-#[inline]
+#[inline(always)]
 fn bin_of(size: u64) -> usize {
     let units = size / BLOCK_ALIGNMENT;
     let shift = (units | 1 << SPLIT_BITS).ilog2() - SPLIT_BITS;
@@ -120,7 +127,7 @@ fn bin_of(size: u64) -> usize {
     (((shift as usize) << SPLIT_BITS) + (units >> shift) as usize) % BINS
 }
 
-#[inline]
+#[inline(always)]
 fn key(spans: &Spans, hole: SpanId) -> Key {
     (spans[hole].size, spans[hole].start)
 }
@@ -131,7 +138,7 @@ fn priority(hole: SpanId) -> u64 {
     (mixed ^ mixed >> 32).wrapping_mul(0xd6e8_feb8_6659_fd93)
 }
 
-#[inline]
+#[inline(always)]
 fn first_from(spans: &Spans, mut tree: Tree, from: Key) -> Option<SpanId> {
     let mut first = None;
     while let Some(root) = tree {
@@ -149,7 +156,7 @@ fn first_from(spans: &Spans, mut tree: Tree, from: Key) -> Option<SpanId> {
 fn insert(spans: &mut Spans, tree: Tree, hole: SpanId) -> SpanId {
     let Some(root) = tree.filter(|&root| priority(root) > priority(hole)) else {
         let (lower, higher) = split(spans, tree, key(spans, hole));
-        spans[hole].node = Node { lower, higher };
+        spans[hole].node = Node { lower, higher, ..spans[hole].node };
         return hole;
     };
     let node = spans[root].node;

@@ -7,6 +7,7 @@ use serde::Serialize;
 
 use super::arenas::Class;
 use super::ranges::RangeId;
+use super::spans::SpanId;
 use super::table::Extent;
 use super::{Pool, Turnover};
 use crate::driver::{Driver, Result};
@@ -64,18 +65,20 @@ impl<D: Driver, T: Copy> Pool<D, T> {
 
     /// Every live block's address, size and tag, in no order.
     pub fn live_blocks(&self) -> impl Iterator<Item = (Address, u64, T)> {
-        self.blocks.iter().map(|(&address, block)| (address, self.spans[block.span].size, block.tag))
+        self.blocks
+            .spans()
+            .map(|id| (Address(self.spans[id].start), self.spans[id].size, self.blocks.get(id).tag))
     }
 
-    /// The start of the live block that holds `address`. An interior address costs a walk of its range.
-    pub(super) fn block_holding(&self, address: Address) -> Option<Address> {
-        if self.blocks.contains_key(&address) {
-            return Some(address);
+    /// The live block that holds `address`. An interior address costs a walk of its range.
+    pub(super) fn block_holding(&self, address: Address) -> Option<SpanId> {
+        if let Some(span) = self.blocks.find(&self.spans, address) {
+            return Some(span);
         }
         let ranges = &self.table.ranges;
         let range = ranges.ids().into_iter().map(|id| &ranges[id]).find(|range| range.contains(address))?;
         let span = self.spans.walk(range.first_span()).find(|&span| address.0 < self.spans[span].end())?;
-        Some(Address(self.spans[span].start)).filter(|start| self.blocks.contains_key(start))
+        self.blocks.find(&self.spans, Address(self.spans[span].start))
     }
 
     /// Grants access to every mapping again, after the driver has gained a peer.
@@ -127,7 +130,7 @@ impl<D: Driver, T: Copy> Pool<D, T> {
     }
 
     fn describe(&self, address: Address, size: u64, is_hole: bool) -> BlockInfo<T> {
-        let live = self.blocks.get(&address);
+        let live = self.blocks.find(&self.spans, address).map(|span| self.blocks.get(span));
         let (state, requested) = match live {
             Some(block) => (BlockState::Live, size - u64::from(block.padding)),
             None if is_hole => (BlockState::Free, 0),
@@ -150,7 +153,7 @@ impl<D: Driver, T: Copy> Pool<D, T> {
         let mut holes = 0;
         let mut pending: HashMap<usize, usize> = HashMap::new();
         for block in self.pending.blocks() {
-            assert!(!self.blocks.contains_key(&Address(self.spans[block.span].start)));
+            assert_eq!(self.blocks.find(&self.spans, Address(self.spans[block.span].start)), None);
             *pending.entry(self.table.ranges[self.spans[block.span].range].arena.index()).or_default() += 1;
         }
         for id in self.arenas.all.ids() {
@@ -161,9 +164,14 @@ impl<D: Driver, T: Copy> Pool<D, T> {
         }
         let pending: usize = pending.values().sum();
         assert_eq!(self.pending_tally.iter().map(|tally| tally.count).sum::<u64>(), pending as u64);
-        assert_eq!(self.spans.len(), holes + self.blocks.len() + pending);
-        assert_eq!(self.shared_with.len(), self.blocks.values().filter(|block| block.is_shared).count());
-        assert!(self.blocks.iter().all(|(address, block)| self.spans[block.span].start == address.0));
+        assert_eq!(self.spans.len(), holes + self.blocks.spans().len() + pending);
+        assert_eq!(
+            self.shared_with.len(),
+            self.blocks.spans().filter(|&span| self.blocks.get(span).is_shared).count()
+        );
+        assert!(
+            self.blocks.spans().all(|span| self.block_holding(Address(self.spans[span].start)) == Some(span))
+        );
 
         for id in self.table.ranges.ids() {
             let range = &self.table.ranges[id];

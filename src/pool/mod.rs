@@ -22,6 +22,7 @@
 
 mod arenas;
 mod backing;
+mod blocks;
 mod budget;
 mod fences;
 mod holes;
@@ -39,6 +40,7 @@ use hashbrown::HashMap;
 
 pub use self::arenas::SMALL_BLOCK;
 use self::arenas::{ArenaId, Arenas, Class};
+use self::blocks::{Block, Blocks};
 use self::budget::Budget;
 pub use self::fences::Wait;
 use self::fences::{Fences, Generation};
@@ -83,15 +85,6 @@ pub struct Freed<T> {
     pub tag: T,
 }
 
-struct Block<T> {
-    span: SpanId,
-    /// Rounded size less requested size.
-    padding: u16,
-    /// Whether it has an entry in `Pool::shared_with`.
-    is_shared: bool,
-    tag: T,
-}
-
 /// One device's memory. Each live block carries a `T` for the caller.
 pub struct Pool<D, T> {
     driver: D,
@@ -101,7 +94,7 @@ pub struct Pool<D, T> {
     arenas: Arenas,
     spans: Spans,
     table: PageTable,
-    blocks: HashMap<Address, Block<T>>,
+    blocks: Blocks<T>,
     shared_with: HashMap<Address, Vec<DeviceStream>>,
     pending: Pending,
     /// Small blocks, then the others.
@@ -121,7 +114,7 @@ impl<D: Driver, T: Copy> Pool<D, T> {
             arenas: Arenas::default(),
             spans: Spans::default(),
             table: PageTable::default(),
-            blocks: HashMap::new(),
+            blocks: Blocks::default(),
             shared_with: HashMap::new(),
             pending: Pending::default(),
             pending_tally: Default::default(),
@@ -132,7 +125,7 @@ impl<D: Driver, T: Copy> Pool<D, T> {
     }
 
     /// Places a block for use on `stream`. On success `tag` is called with its rounded size.
-    #[inline]
+    #[inline(always)]
     pub fn allocate(
         &mut self,
         requested: u64,
@@ -152,34 +145,32 @@ impl<D: Driver, T: Copy> Pool<D, T> {
             None => self.place_slowly(arena, size)?,
         };
         self.budget.note_busy(self.table.pages.busy_bytes());
-        let address = Address(self.spans[span].start);
-        let block = Block { span, padding: (size - requested) as u16, is_shared: false, tag: tag(size) };
-        self.blocks.insert(address, block);
-        Ok(address)
+        let block = Block { padding: (size - requested) as u16, is_shared: false, tag: tag(size) };
+        self.blocks.insert(&self.spans, span, block);
+        Ok(Address(self.spans[span].start))
     }
 
     /// Frees the live block that starts at `address`, if there is one. Never waits, and never fails.
-    #[inline]
+    #[inline(always)]
     pub fn free(&mut self, address: Address) -> Option<Freed<T>> {
-        let block = self.blocks.remove(&address)?;
-        let size = self.spans[block.span].size;
+        let (span, block) = self.blocks.remove(&self.spans, address)?;
+        let size = self.spans[span].size;
         let freed_in = self.fences.stamp_free();
         if block.is_shared {
-            self.hold_back(block.span, freed_in);
+            self.hold_back(span, freed_in);
         } else {
-            self.vacate(block.span, freed_in);
+            self.vacate(span, freed_in);
         }
         Some(Freed { size, requested: size - u64::from(block.padding), tag: block.tag })
     }
 
     /// Delays reuse of the live block that holds `address` until `user` has finished what it has at the free.
     pub fn record_stream(&mut self, address: Address, user: DeviceStream) {
-        let Some(start) = self.block_holding(address) else { return };
-        let block = self.blocks.get_mut(&start).expect("the block was just found");
-        let owner = self.arenas.all[self.table.ranges[self.spans[block.span].range].arena].stream;
+        let Some(span) = self.block_holding(address) else { return };
+        let owner = self.arenas.all[self.table.ranges[self.spans[span].range].arena].stream;
         if user != (DeviceStream { device: self.driver.device(), stream: owner }) {
-            block.is_shared = true;
-            let users = self.shared_with.entry(start).or_default();
+            self.blocks.mark_shared(span);
+            let users = self.shared_with.entry(Address(self.spans[span].start)).or_default();
             if !users.contains(&user) {
                 users.push(user);
             }
@@ -207,7 +198,7 @@ impl<D: Driver, T: Copy> Pool<D, T> {
     }
 
     /// The fast path: the best fit is already backed.
-    #[inline]
+    #[inline(always)]
     fn place_at_best_fit(&mut self, arena: ArenaId, size: u64) -> Option<SpanId> {
         let arena = &mut self.arenas.all[arena];
         let hole = arena.holes.best_fit(&self.spans, size)?;
@@ -221,7 +212,7 @@ impl<D: Driver, T: Copy> Pool<D, T> {
         Some(self.spans.carve(&mut arena.holes, hole, start, size))
     }
 
-    #[inline]
+    #[inline(always)]
     fn vacate(&mut self, block: SpanId, freed_in: Generation) {
         let span = &self.spans[block];
         let arena = self.table.ranges[span.range].arena;

@@ -46,7 +46,7 @@ impl Page {
     }
 
     /// The safety rule for pages: work on `stream` cannot overtake the page's earlier users.
-    #[inline]
+    #[inline(always)]
     pub fn is_available(&self, stream: Stream, passed: Generation) -> bool {
         !self.is_busy && (self.stream == stream || self.freed_in <= passed)
     }
@@ -84,7 +84,7 @@ impl Pages {
         self.reserved
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn busy_bytes(&self) -> u64 {
         self.busy
     }
@@ -120,7 +120,7 @@ impl Pages {
         self.all.remove(id);
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn make_busy(&mut self, id: PageId, stream: Stream) {
         self.unlink(id);
         let page = &mut self.all[id];
@@ -129,7 +129,7 @@ impl Pages {
         self.busy += page.size();
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn make_idle(&mut self, id: PageId, freed_in: Generation) {
         let page = &mut self.all[id];
         page.is_busy = false;
@@ -144,7 +144,7 @@ impl Pages {
         iter::successors(self.idle[shift as usize].oldest, |&id| self[id].newer)
     }
 
-    #[inline]
+    #[inline(always)]
     fn link(&mut self, id: PageId) {
         let page = &mut self.all[id];
         let list = &mut self.idle[page.shift as usize % 64];
@@ -155,7 +155,7 @@ impl Pages {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn unlink(&mut self, id: PageId) {
         let Page { older, newer, shift, .. } = self.all[id];
         let list = &mut self.idle[shift as usize % 64];
@@ -190,14 +190,14 @@ impl Pages {
 impl Index<PageId> for Pages {
     type Output = Page;
 
-    #[inline]
+    #[inline(always)]
     fn index(&self, id: PageId) -> &Page {
         &self.all[id]
     }
 }
 
 impl IndexMut<PageId> for Pages {
-    #[inline]
+    #[inline(always)]
     fn index_mut(&mut self, id: PageId) -> &mut Page {
         &mut self.all[id]
     }

@@ -23,7 +23,7 @@ const LARGEST_RANGE: u64 = 128 * GIB;
 ///
 /// A block much smaller than a page could outlive the large ones laid after it, and pin a page alone.
 /// In open space such blocks gather at the top, away from the large ones.
-#[inline]
+#[inline(always)]
 pub(super) fn preferred_start(hole: &Span, range: &Range, size: u64) -> u64 {
     let page = range.page_size();
     let could_pin = Class::of(size) == Class::Large && size <= page / 8;

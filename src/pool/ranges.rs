@@ -53,7 +53,7 @@ impl Range {
     }
 
     /// The indices of the slots that a block touches.
-    #[inline]
+    #[inline(always)]
     pub fn slots_under(&self, start: u64, size: u64) -> ops::Range<usize> {
         let offset = start - self.base;
         (offset >> self.page_shift) as usize..((offset + size - 1) >> self.page_shift) as usize + 1

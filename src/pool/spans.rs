@@ -45,7 +45,7 @@ impl Spans {
     }
 
     /// Turns `size` bytes from `start`, which lie inside `hole`, into a block.
-    #[inline]
+    #[inline(always)]
     pub fn carve(&mut self, holes: &mut Holes, hole: SpanId, start: u64, size: u64) -> SpanId {
         holes.remove(self, hole);
         let mut block = hole;
@@ -62,7 +62,7 @@ impl Spans {
     }
 
     /// Turns a block into a hole, joined with those beside it.
-    #[inline]
+    #[inline(always)]
     pub fn vacate(&mut self, holes: &mut Holes, block: SpanId) {
         let Span { before, after, .. } = self[block];
         let mut hole = block;
@@ -85,7 +85,7 @@ impl Spans {
     }
 
     /// Cuts a span at an address inside it, and returns the upper part.
-    #[inline]
+    #[inline(always)]
     fn split(&mut self, lower: SpanId, at: u64) -> SpanId {
         let whole = self[lower];
         let upper = self.insert(Span { start: at, size: whole.end() - at, before: Some(lower), ..whole });
@@ -98,7 +98,7 @@ impl Spans {
         upper
     }
 
-    #[inline]
+    #[inline(always)]
     fn join(&mut self, lower: SpanId, upper: SpanId) {
         let Span { size, after, .. } = self[upper];
         if let Some(after) = after {

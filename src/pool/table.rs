@@ -43,7 +43,7 @@ pub struct PageTable {
 }
 
 impl PageTable {
-    #[inline]
+    #[inline(always)]
     pub fn extent(&self, range: RangeId, start: u64, size: u64) -> Extent {
         Extent { range, slots: self.ranges[range].slots_under(start, size) }
     }
@@ -57,7 +57,7 @@ impl PageTable {
     }
 
     /// What slot `index` of `extent` needs, if the slots before it are served first.
-    #[inline]
+    #[inline(always)]
     pub fn need(&self, extent: &Extent, index: usize, stream: Stream, passed: Generation) -> Need {
         let Some(slot @ &Slot { page: Some(page), .. }) = self.ranges[extent.range].slots.get(index) else {
             return Need::Map;
@@ -82,7 +82,7 @@ impl PageTable {
     }
 
     /// Whether a block can go here with no driver call.
-    #[inline]
+    #[inline(always)]
     pub fn is_ready(&self, extent: &Extent, stream: Stream, passed: Generation) -> bool {
         extent
             .slots
@@ -91,7 +91,7 @@ impl PageTable {
     }
 
     /// Puts a block in slots that each need nothing, or only a claim.
-    #[inline]
+    #[inline(always)]
     pub fn enter(&mut self, extent: &Extent, stream: Stream) {
         for slot in &mut self.ranges[extent.range].slots[extent.slots.clone()] {
             if slot.blocks == 0 {
@@ -101,7 +101,7 @@ impl PageTable {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn leave(&mut self, extent: &Extent, freed_in: Generation) {
         for slot in &mut self.ranges[extent.range].slots[extent.slots.clone()] {
             // A pending block leaves late, with a stamp that may be older than its neighbours'.
