@@ -84,10 +84,13 @@ impl PageTable {
     /// Whether a block can go here with no driver call.
     #[inline(always)]
     pub fn is_ready(&self, extent: &Extent, stream: Stream, passed: Generation) -> bool {
-        extent
-            .slots
-            .clone()
-            .all(|index| matches!(self.need(extent, index, stream, passed), Need::Nothing | Need::Claim))
+        // `Iterator::all` is not inlined here, which costs a twentieth of an allocation.
+        for index in extent.slots.clone() {
+            if !matches!(self.need(extent, index, stream, passed), Need::Nothing | Need::Claim) {
+                return false;
+            }
+        }
+        true
     }
 
     /// Puts a block in slots that each need nothing, or only a claim.
