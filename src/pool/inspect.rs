@@ -65,7 +65,9 @@ impl<D: Driver, T: Copy> Pool<D, T> {
 
     /// Every live block's address, size and tag, in no order.
     pub fn live_blocks(&self) -> impl Iterator<Item = (Address, u64, T)> {
-        self.blocks.live().map(|id| (Address(self.spans[id].start), self.spans[id].size, self.blocks[id].tag))
+        self.blocks
+            .spans()
+            .map(|id| (Address(self.spans[id].start), self.spans[id].size, self.blocks.get(id).tag))
     }
 
     /// The live block that holds `address`. An interior address costs a walk of its range.
@@ -128,11 +130,10 @@ impl<D: Driver, T: Copy> Pool<D, T> {
     }
 
     fn describe(&self, address: Address, size: u64, is_hole: bool) -> BlockInfo<T> {
-        let live = self.blocks.find(&self.spans, address).map(|span| self.blocks[span]);
-        let is_kept = || self.recent.spans().any(|span| self.spans[span].start == address.0);
+        let live = self.blocks.find(&self.spans, address).map(|span| self.blocks.get(span));
         let (state, requested) = match live {
             Some(block) => (BlockState::Live, size - u64::from(block.padding)),
-            None if is_hole || is_kept() => (BlockState::Free, 0),
+            None if is_hole => (BlockState::Free, 0),
             None => (BlockState::Pending, size),
         };
         BlockInfo { address, size, requested, state, tag: live.map(|block| block.tag) }
@@ -163,15 +164,13 @@ impl<D: Driver, T: Copy> Pool<D, T> {
         }
         let pending: usize = pending.values().sum();
         assert_eq!(self.pending_tally.iter().map(|tally| tally.count).sum::<u64>(), pending as u64);
-        assert_eq!(self.blocks.len(), self.blocks.live().count() + self.recent.spans().count());
-        assert!(self.recent.spans().all(|span| !self.blocks[span].is_live));
         assert_eq!(self.spans.len(), holes + self.blocks.len() + pending);
         assert_eq!(
             self.shared_with.len(),
-            self.blocks.live().filter(|&span| self.blocks[span].is_shared).count()
+            self.blocks.spans().filter(|&span| self.blocks.get(span).is_shared).count()
         );
         assert!(
-            self.blocks.live().all(|span| self.block_holding(Address(self.spans[span].start)) == Some(span))
+            self.blocks.spans().all(|span| self.block_holding(Address(self.spans[span].start)) == Some(span))
         );
 
         for id in self.table.ranges.ids() {

@@ -31,7 +31,6 @@ mod pages;
 mod pending;
 mod placement;
 mod ranges;
-mod recent;
 mod slab;
 mod spans;
 mod table;
@@ -49,7 +48,6 @@ pub use self::inspect::{BlockInfo, BlockState, Segment};
 pub use self::pages::Turnover;
 use self::pending::Pending;
 use self::placement::preferred_start;
-use self::recent::Recent;
 use self::spans::{SpanId, Spans};
 use self::table::PageTable;
 use crate::driver::{DeviceStream, Driver, DriverError};
@@ -98,7 +96,6 @@ pub struct Pool<D, T> {
     table: PageTable,
     blocks: Blocks<T>,
     shared_with: HashMap<Address, Vec<DeviceStream>>,
-    recent: Recent,
     pending: Pending,
     /// Small blocks, then the others.
     pending_tally: [Tally; 2],
@@ -119,7 +116,6 @@ impl<D: Driver, T: Copy> Pool<D, T> {
             table: PageTable::default(),
             blocks: Blocks::default(),
             shared_with: HashMap::new(),
-            recent: Recent::default(),
             pending: Pending::default(),
             pending_tally: Default::default(),
             fences: Fences::default(),
@@ -144,37 +140,26 @@ impl<D: Driver, T: Copy> Pool<D, T> {
         if self.fences.is_due() || self.arenas.all[arena].pending > 0 {
             self.keep_up(arena);
         }
-        let block =
-            |tag| Block { is_live: true, is_shared: false, padding: (size - requested) as u16, arena, tag };
-        if size <= SMALL_BLOCK
-            && let Some(span) = self.recent.take(arena, size)
-        {
-            self.blocks[span] = block(tag(size));
-            return Ok(Address(self.spans[span].start));
-        }
         let span = match self.place_at_best_fit(arena, size) {
             Some(span) => span,
             None => self.place_slowly(arena, size)?,
         };
         self.budget.note_busy(self.table.pages.busy_bytes());
-        self.blocks.insert(&self.spans, span, block(tag(size)));
+        let block = Block { padding: (size - requested) as u16, is_shared: false, tag: tag(size) };
+        self.blocks.insert(&self.spans, span, block);
         Ok(Address(self.spans[span].start))
     }
 
     /// Frees the live block that starts at `address`, if there is one. Never waits, and never fails.
     #[inline(always)]
     pub fn free(&mut self, address: Address) -> Option<Freed<T>> {
-        let span = self.blocks.find(&self.spans, address)?;
-        let (block, size) = (self.blocks[span], self.spans[span].size);
-        self.blocks[span].is_live = false;
+        let (span, block) = self.blocks.remove(&self.spans, address)?;
+        let size = self.spans[span].size;
         let freed_in = self.fences.stamp_free();
         if block.is_shared {
             self.hold_back(span, freed_in);
-        } else if size > SMALL_BLOCK {
-            self.blocks.remove(&self.spans, span);
+        } else {
             self.vacate(span, freed_in);
-        } else if !self.recent.keep(block.arena, size, span, freed_in) {
-            self.make_way(span, freed_in);
         }
         Some(Freed { size, requested: size - u64::from(block.padding), tag: block.tag })
     }
@@ -182,9 +167,9 @@ impl<D: Driver, T: Copy> Pool<D, T> {
     /// Delays reuse of the live block that holds `address` until `user` has finished what it has at the free.
     pub fn record_stream(&mut self, address: Address, user: DeviceStream) {
         let Some(span) = self.block_holding(address) else { return };
-        let owner = self.arenas.all[self.blocks[span].arena].stream;
+        let owner = self.arenas.all[self.table.ranges[self.spans[span].range].arena].stream;
         if user != (DeviceStream { device: self.driver.device(), stream: owner }) {
-            self.blocks[span].is_shared = true;
+            self.blocks.mark_shared(span);
             let users = self.shared_with.entry(Address(self.spans[span].start)).or_default();
             if !users.contains(&user) {
                 users.push(user);
@@ -236,32 +221,6 @@ impl<D: Driver, T: Copy> Pool<D, T> {
         self.spans.vacate(&mut self.arenas.all[arena].holes, block);
     }
 
-    /// Deals with a small freed block whose shelf is full, or has another size.
-    fn make_way(&mut self, span: SpanId, freed_in: Generation) {
-        let (arena, size) = (self.blocks[span].arena, self.spans[span].size);
-        match self.recent.evict_rival(arena, size) {
-            Some(rivals) => {
-                self.recent.keep(arena, size, span, freed_in);
-                self.give_up(rivals);
-            }
-            None => self.give_up([(span, freed_in)]),
-        }
-    }
-
-    /// Turns every kept block into a hole.
-    fn give_up_recent(&mut self) {
-        while let Some(kept) = self.recent.evict_any() {
-            self.give_up(kept);
-        }
-    }
-
-    fn give_up(&mut self, kept: impl IntoIterator<Item = (SpanId, Generation)>) {
-        for (span, freed_in) in kept {
-            self.blocks.remove(&self.spans, span);
-            self.vacate(span, freed_in);
-        }
-    }
-
     /// Records a fence if one is due, and takes back the arena's pending blocks that are done.
     #[inline(never)]
     fn keep_up(&mut self, arena: ArenaId) {
@@ -280,7 +239,6 @@ impl<D: Driver, T: Copy> Pool<D, T> {
     fn hold_back(&mut self, block: SpanId, freed_in: Generation) {
         let span = self.spans[block];
         let users = self.shared_with.remove(&Address(span.start)).expect("a shared block has users");
-        self.blocks.remove(&self.spans, block);
         self.pending.add(block, freed_in, &users);
         self.arenas.all[self.table.ranges[span.range].arena].pending += 1;
         self.pending_tally[usize::from(span.size > SMALL_BLOCK)].add(span.size);

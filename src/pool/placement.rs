@@ -46,7 +46,6 @@ impl<D: Driver, T: Copy> Pool<D, T> {
     #[inline(never)]
     pub(super) fn place_slowly(&mut self, arena: ArenaId, size: u64) -> Result<SpanId, Refusal> {
         let stream = self.arenas.all[arena].stream;
-        self.give_up_recent();
         let mut spot = self.choose(arena, size);
         // A lone stream that has found its way round a conflict gains nothing from fences.
         let is_content = self.arenas.stream_count() == 1 && spot.is_some_and(|spot| spot.to_map == 0);

@@ -17,7 +17,6 @@ impl<D: Driver, T: Copy> Pool<D, T> {
         if self.is_capturing {
             return None;
         }
-        self.give_up_recent();
         self.pending.record(&mut self.driver);
         self.poll();
         // What a fence leaves pending is in use on other devices.
@@ -39,14 +38,11 @@ impl<D: Driver, T: Copy> Pool<D, T> {
 
     /// Whether [`Pool::trim`] could give back any memory, once settled.
     pub fn has_spare_pages(&self) -> bool {
-        self.table.pages.busy_bytes() < self.table.pages.reserved_bytes()
-            || !self.pending.is_empty()
-            || !self.recent.is_empty()
+        self.table.pages.busy_bytes() < self.table.pages.reserved_bytes() || !self.pending.is_empty()
     }
 
     /// Releases idle pages that are fenced, until the pool holds at most `reserved`. Resets the budget.
     pub fn shrink_to(&mut self, reserved: u64) -> Result<()> {
-        self.give_up_recent();
         while self.reserved_bytes() > reserved && self.release_idle_page(|_| true)? > 0 {}
         self.budget = Budget::default();
         Ok(())

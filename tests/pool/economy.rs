@@ -136,6 +136,22 @@ fn a_loop_on_one_stream_settles_to_no_driver_call_at_all() {
 }
 
 #[test]
+fn a_loop_gets_the_same_addresses_in_every_turn() {
+    let mut job = Job::new(80 * GIB, 100);
+    let mut turn = || {
+        let mut rng = fastrand::Rng::with_seed(0);
+        let mut live: Vec<_> = (0..60).map(|_| job.allocate(rng.u64(1..MIB), MAIN)).collect();
+        for _ in 0..300 {
+            job.free(live.swap_remove(rng.usize(..live.len())));
+            live.push(job.allocate(rng.u64(1..MIB), MAIN));
+        }
+        live.iter().for_each(|&block| job.free(block));
+        live
+    };
+    assert_eq!(turn(), turn());
+}
+
+#[test]
 fn a_loop_on_several_streams_settles_to_no_mapping() {
     for (seed, lag) in (0..6).zip([0, 100, 1000].into_iter().cycle()) {
         let mut job = Job::new(80 * GIB, lag);
