@@ -49,5 +49,7 @@ def test_the_library_wires_itself(run_command, built, program):
     if program == "loading" and importlib.metadata.version("torch").startswith("2.8."):
         assert (job.stdout, "Load libcaulk.so after torch" in job.stderr) == ("", True)
     else:
-        assert job.stdout.split() == ["statistics", "record_stream", "out_of_memory", "empty_cache"], job.stderr
+        assert job.stdout.split() == ["statistics", "record_stream", "out_of_memory", "empty_cache"], (
+            job.stderr
+        )
         assert job.returncode == 0

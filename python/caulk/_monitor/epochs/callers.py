@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from types import CodeType, FrameType
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 # Whether the code that starts a pass over a loader can start another.
 #   once    no loop encloses it
@@ -48,12 +48,22 @@ def for_statement(frame: FrameType | None) -> Position | None:
     return _position(consumer)
 
 
-def is_looping(frame: FrameType | None) -> bool:
+class Call(NamedTuple):
+    code: CodeType
+    offset: int
+    globals: dict[str, Any]
+
+
+def stack_of(frame: FrameType | None) -> list[Call]:
+    """Copies a stack. Holding another thread's frame would keep its tensors alive after it returns."""
+    return [Call(caller.f_code, caller.f_lasti, caller.f_globals) for caller in _outward(frame)]
+
+
+def is_looping(stack: list[Call]) -> bool:
     """Whether a loop is running, other than in an import."""
-    callers = list(_outward(frame))
-    if any(caller.f_code.co_filename.startswith("<frozen importlib") for caller in callers):
+    if any(call.code.co_filename.startswith("<frozen importlib") for call in stack):
         return False
-    return any(_shape(caller.f_code).is_in_loop(caller.f_lasti) for caller in callers)
+    return any(_shape(call.code).is_in_loop(call.offset) for call in stack)
 
 
 @functools.lru_cache(maxsize=256)
@@ -71,16 +81,16 @@ class Plans:
     training: bool
 
 
-def plans(frame: FrameType | None, is_users: Callable[[str], bool]) -> Plans:
+def plans(stack: list[Call], is_users: Callable[[str], bool]) -> Plans:
     marks = training = False
     package = sys.modules["caulk"]
-    for caller in _outward(frame):
-        if is_users(caller.f_code.co_filename):
-            names = names_in(caller.f_code)
+    for call in stack:
+        if is_users(call.code.co_filename):
+            names = names_in(call.code)
             training |= not names.isdisjoint(_TRAINING_NAMES)
-            marks |= any(caller.f_globals.get(name) is package.epoch for name in names)
-            aliases = {name for name in names if name == "caulk" or caller.f_globals.get(name) is package}
-            marks |= _reads_epoch(caller.f_code, aliases)
+            marks |= any(call.globals.get(name) is package.epoch for name in names)
+            aliases = {name for name in names if name == "caulk" or call.globals.get(name) is package}
+            marks |= _reads_epoch(call.code, aliases)
     return Plans(marks, training)
 
 

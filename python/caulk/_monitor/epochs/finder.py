@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from caulk._monitor import collector
+from caulk._monitor.epochs import callers
 from caulk._monitor.epochs.passes import Pass, Passes
 from caulk._monitor.epochs.spans import Span, Spans
 from caulk._monitor.epochs.windows import FIRST_SECONDS, FIRST_TICKS, Patience, Schedule
@@ -139,8 +140,10 @@ class EpochFinder:
         schedule = self._by_ticks
         if not schedule.is_due(self.spans.ticks(), ticker):
             return
-        if not schedule.has_begun and not self._patience.allows_windows(source, sys._getframe()):
-            return
+        if not schedule.has_begun:
+            stack = callers.stack_of(sys._getframe())
+            if not self._patience.allows_windows(source, stack):
+                return
         with self._lock:
             # Threads that serve at once may all have found it due.
             if schedule.is_due(self.spans.ticks(), ticker):
@@ -166,8 +169,8 @@ class EpochFinder:
         if timer.busy_polls < 2:
             return False
         with self._lock, collector.paused():  # Before 3.12, a collection in `_current_frames` can deadlock.
-            main_frame = sys._current_frames().get(threading.main_thread().ident or 0)
-            return self._patience.allows_windows("time", main_frame)
+            stack = callers.stack_of(sys._current_frames().get(threading.main_thread().ident or 0))
+            return self._patience.allows_windows("time", stack)
 
     def _end_time_window(self) -> None:
         with self._lock:

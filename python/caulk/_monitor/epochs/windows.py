@@ -7,7 +7,6 @@ to come, and if it is long in coming, what they find is held in doubt.
 
 import time
 from collections.abc import Callable
-from types import FrameType
 
 from caulk._monitor.epochs import callers
 from caulk._monitor.epochs.passes import Pass, Passes
@@ -67,12 +66,12 @@ class Patience:
         self._plans = callers.Plans(marks=False, training=False)
         self._first_due: dict[Source, float] = {}
 
-    def allows_windows(self, source: Source, frame: FrameType | None) -> bool:
-        """Whether windows should begin, now that the first is due in the code running at `frame`."""
+    def allows_windows(self, source: Source, stack: list[callers.Call]) -> bool:
+        """Whether windows should begin, now that the first is due in the code running on `stack`."""
         current = self._passes.under_way(self._spans.steps)
-        if (current is not None and self._is_worth_awaiting(current)) or not callers.is_looping(frame):
+        if (current is not None and self._is_worth_awaiting(current)) or not callers.is_looping(stack):
             return False
-        self._plans = callers.plans(frame, ledger.is_user_file)
+        self._plans = callers.plans(stack, ledger.is_user_file)
         waited = time.monotonic() - self._first_due.setdefault(source, time.monotonic())
         return not self._expects_better() or waited >= _PATIENCE_SECONDS
 

@@ -177,7 +177,7 @@ def test_caulk_can_be_the_source_of_a_mem_pool():
         first, second = block(1000), values.cuda()
     del first  # It starts its segment, which must outlive it.
     torch.cuda.empty_cache()
-    assert torch.equal(second.cpu(), values[:100])
+    assert torch.equal(second.cpu(), values)
     assert torch.cuda.memory_allocated() == before + 1024
     del second, pool
     torch.cuda.empty_cache()
