@@ -88,12 +88,15 @@ impl<'a, 'py> Walk<'a, 'py> {
         targets: Vec<Object<'py>>,
         budget: Duration,
     ) -> Self {
+        // malloc maps this much apart, so the job's heap gets no hole. Room that is not touched is free.
+        let mut links = Vec::new();
+        let _ = links.try_reserve_exact(MOST_LINKS);
         Self {
             python,
             visited,
             targets,
             class_targets: [None; 64],
-            links: Vec::new(),
+            links,
             bulk: Vec::new(),
             follows_classes: false,
             deadline: thread_time().saturating_add(budget),

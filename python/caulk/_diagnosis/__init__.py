@@ -6,6 +6,7 @@ judging     the verdict of one holder of those
 climbs      lines whose blocks multiply without growing old
 leftovers   `held` and `garbage`
 heap        autograd nodes and Python objects, which no allocator hook sees
+gauge       when those are worth a search
 hoards      the holder of much of a memory that runs out before there is any trend
 structures  Python objects by variable, for DataLoader workers
 reading     what the source says of a holder: its `bounds` and its `fixes`

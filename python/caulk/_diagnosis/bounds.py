@@ -20,6 +20,9 @@ class Bound:
     only_in_windows: bool = False
 
 
+SLOWING = Bound(reason="a cache that gains fewer entries as it goes")
+
+
 def own_bound(holder: Holder) -> Bound | None:
     """A bound that needs no source to see."""
     if holder.container and holder.container.limit is not None:

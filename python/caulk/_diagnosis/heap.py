@@ -9,7 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from caulk._diagnosis import common
+from caulk._diagnosis.bounds import SLOWING
 from caulk._diagnosis.common import Ids, Request
+from caulk._diagnosis.gauge import Gauge
 from caulk._diagnosis.reading import Reader, Reading
 from caulk._diagnosis.timeline import Timeline
 from caulk._holders.census import Counts
@@ -23,8 +25,6 @@ from caulk._report.findings import Finding, Site, Verdict
 # With its edges and metadata. Plain MLPs, recurrences and normalisation layers all measure 750 to 790.
 NODE_BYTES = 768
 
-_OBJECT_BYTES = 48  # A small Python object, on average.
-_LEAST_RISE = 96 << 10
 _LEAST_GRAPH_RATE = 128 << 10
 _LEAST_OBJECT_RATE = 256 << 10
 _LEAST_TOTAL = 32 << 20
@@ -32,6 +32,7 @@ _RISES = 3
 _MOST_SITES = 4
 _MOST_PARTS = 16  # One line may fill this many holders, each too small alone.
 # They fill while a job warms up, and the user cannot change them.
+_COMPILER = ("torch._dynamo", "torch._inductor", "torch.fx")
 _WARMING = (
     "torch.",
     "sympy",
@@ -43,54 +44,6 @@ _WARMING = (
     "re.",
     "typing",
 )
-
-
-class _Gauge:
-    """Follows the part of the heap that no ledger accounts for, and says when it is worth a search."""
-
-    def __init__(self) -> None:
-        self.level = 0
-        self.rise = 0  # In the last epoch.
-        self.rises = 0
-        self._pauses = 0
-        self._first_pace = 0.0
-        self._searched_level = 0
-        self._sample: ProcessSample | None = None
-
-    def read(self, epoch: Epoch, sample: ProcessSample) -> bool:
-        """Returns whether the sample was news."""
-        if sample is self._sample:
-            return False
-        level = sample.python_blocks * _OBJECT_BYTES
-        if sample.heap_in_use is None:
-            level += sample.resident - sample.shared
-        else:
-            level += sample.heap_in_use
-        level -= sum(epoch.usage[memory].live for memory in ("host", "python") if memory in epoch.usage)
-        if self._sample is None:
-            self.level = self._searched_level = level
-        self.rise, self.level, self._sample = level - self.level, level, sample
-        pace = self.rise / epoch.length
-        if self.rise >= _LEAST_RISE:
-            if self.rises == 0 or (self.rises > _RISES and pace > 2 * self._first_pace):
-                self.rises, self._first_pace = 0, pace  # Something new has begun.
-            self.rises, self._pauses = self.rises + 1, 0
-        else:
-            self._pauses += 1
-            if self._pauses >= _RISES:
-                self.rises = 0
-        return True
-
-    def calls_for_search(self) -> bool:
-        """At the second and third rise, then ever more rarely, in pairs: a census needs one before it."""
-        starts_pair = [
-            count.bit_count() == 1 and count not in (1, 4) for count in (self.rises, self.rises - 1)
-        ]
-        is_due = self.rise >= _LEAST_RISE and any(starts_pair)
-        return is_due or self.level - self._searched_level >= max(_LEAST_TOTAL, self._searched_level // 4)
-
-    def note_search(self) -> None:
-        self._searched_level = self.level
 
 
 @dataclass(frozen=True)
@@ -114,16 +67,16 @@ class Heap:
         self._timeline = timeline
         self._reader = reader
         self._ids = ids
-        self._gauge = _Gauge()
+        self._gauge = Gauge()
         self.counts: Counts = {}
         self._counted_at = (0.0, 0)  # The clock, and the gauge's level.
-        self._streaks: dict[int | str, int] = {}  # How many censuses in a row saw each holder grow.
+        self._paces: dict[int | str, list[float]] = {}  # Of each holder, for as long as it has grown.
         self._is_pending = False
         self._nodes: dict[str, int] = {}
         self._standing: list[_Standing] = []
 
     def request(self, epoch: Epoch, sample: ProcessSample) -> Request | None:
-        if not self._gauge.read(epoch, sample):
+        if not self._gauge.read(epoch, sample) or self._gauge.is_resting():
             return None
         expected = sum(each.pace for each in self._standing) * epoch.length
         is_in_doubt = bool(self._standing) and self._gauge.rise < expected / 4
@@ -214,34 +167,40 @@ class Heap:
     def _objects(self, masses: Sequence[Mass]) -> list[Finding]:
         timeline, findings = self._timeline, []
         work, rise = timeline.clock - self._counted_at[0], self._gauge.level - self._counted_at[1]
-        streaks, self._streaks = self._streaks, {}
+        earlier, self._paces = self._paces, {}
         for mass in masses if work > 0 else ():
-            holder = mass.holder
-            rate = mass.gained / work * timeline.length
-            is_log = (
-                rate <= common.LOG_BYTES_PER_STEP / 2 * timeline.steps and mass.bytes < common.LARGEST_LOG
-            )
+            holder, rate = mass.holder, mass.gained / work * timeline.length
             # An object with two paths can move from one holder to the other without the heap growing.
-            is_real = mass.gained <= 4 * rise and _is_notable(rate, mass.gained, _LEAST_OBJECT_RATE)
-            is_warming = holder.origin != "user" and holder.path.startswith(_WARMING)
-            if is_log or is_warming or not is_real or _passes_through_compiler(holder):
+            if mass.gained > 4 * rise or not self._matters(mass, rate):
                 continue
-            key = mass.identity if holder.growth == "collection" else holder.path
-            self._streaks[key] = streak = streaks.get(key, 0) + 1
-            is_plain = (
-                holder.origin == "user" and holder.growth == "collection" and self._gauge.rises >= _RISES
-            )
-            # A list that has just gained as much as it holds may have been filled only this once.
-            if streak < (1 if is_plain and mass.bytes > 2.5 * rate else _RISES - 1):
+            is_collection = holder.growth == "collection"
+            key = mass.identity if is_collection else holder.path
+            paces = self._paces[key] = [*earlier.get(key, [])[-_RISES:], mass.gained / work]
+            # One gain is proof only if the heap has long risen, mostly by this, and it holds that much.
+            is_plain = is_collection and holder.origin == "user" and self._gauge.rises >= _RISES
+            if len(paces) == 1 and not (is_plain and 2 * mass.gained > rise and mass.bytes > 2.5 * rate):
                 self._is_pending = True
                 continue
-            reading = self._reader.read(holder, is_growing=holder.growth == "chain")
-            if holder.growth == "chain" and not reading.accumulates:
+            reading = self._reader.read(holder, is_growing=not is_collection)
+            if not (is_collection or reading.accumulates):
                 continue
-            verdict: Verdict = "leak" if holder.growth == "collection" else "growing"
+            is_cache = holder.container is not None and holder.container.keys == "plain"
+            if is_cache and paces[-1] < 0.8 * (paces[0] if len(paces) > 1 else self._gauge.first_pace):
+                reading = replace(reading, bound=reading.bound or SLOWING)
+            verdict: Verdict = "leak" if is_collection else "growing"
             if finding := self._finding("python", verdict, str(key), holder, reading, mass.bytes, rate):
-                findings.append(replace(finding, epochs=max(self._gauge.rises, streak)))
+                findings.append(replace(finding, epochs=max(self._gauge.rises, len(paces))))
         return findings
+
+    def _matters(self, mass: Mass, rate: float) -> bool:
+        holder = mass.holder
+        is_slow = rate <= common.LOG_BYTES_PER_STEP / 2 * self._timeline.steps
+        is_log = is_slow and mass.bytes < common.LARGEST_LOG
+        is_warming = holder.origin != "user" and holder.path.startswith(_WARMING)
+        is_compilers = any(step.value.startswith(_COMPILER) for step in holder.steps)
+        return _is_notable(rate, mass.gained, _LEAST_OBJECT_RATE) and not (
+            is_log or is_warming or is_compilers
+        )
 
     def _finding(
         self,
@@ -286,12 +245,6 @@ def _node_sites(holding: Holding, held: int) -> tuple[Site, ...]:
             source=common.source_line(frame) or None,
         )
         for frame, count in frames.most_common(_MOST_SITES)
-    )
-
-
-def _passes_through_compiler(holder: Holder) -> bool:
-    return any(
-        step.value.startswith(("torch._dynamo", "torch._inductor", "torch.fx")) for step in holder.steps
     )
 
 

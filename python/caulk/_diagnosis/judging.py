@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from caulk._diagnosis import common
-from caulk._diagnosis.bounds import Bound
+from caulk._diagnosis.bounds import SLOWING, Bound
 from caulk._diagnosis.reading import Reader, Reading
 from caulk._diagnosis.timeline import Timeline
 from caulk._holders.values import Holding, Trail, spell
@@ -17,7 +17,6 @@ from caulk._report.units import size
 
 _SCALAR_BLOCK = 512
 _CONCATENATES = re.compile(r"\b(cat|concat|concatenate|[hvd]?stack|append)\(")
-_SLOWING = "a cache that gains fewer entries as it goes"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,7 +78,7 @@ class Judge:
         """C++ keeps caches too, such as one plan or workspace for each shape."""
         births = Counter(block.epoch for block in blocks)
         if len(births) > 1 and self.timeline.is_slowing(births):
-            return Judgement(verdict="filling", summary=_SLOWING)
+            return Judgement(verdict="filling", summary=SLOWING.reason)
         return Judgement(verdict=None, is_scalars=all(block.bytes <= _SCALAR_BLOCK for block in blocks))
 
     def _evident_bound(self, holding: Holding, births: Counter[int]) -> Bound | None:
@@ -88,7 +87,7 @@ class Judge:
         if holder.growth == "slots" and holder.origin != "unnamed" and not makes_names:
             return Bound(reason="one value for each layer, or other fixed place")
         is_cache = holder.container is not None and holder.container.keys == "plain"
-        return Bound(reason=_SLOWING) if is_cache and self.timeline.is_slowing(births) else None
+        return SLOWING if is_cache and self.timeline.is_slowing(births) else None
 
     def _notes(self, holding: Holding, reading: Reading) -> tuple[str, ...]:
         container = holding.holder.container

@@ -78,12 +78,10 @@ class Reader:
         return False
 
     def _program_for(self, holder: Holder, frames: Sequence[Frame]) -> Program:
-        if self._program is None:
-            steps = holder.steps + holder.tail + holder.cycle
-            files = [step.scope.file for step in steps if step.scope] + [
-                f for step in steps for f in step.files
-            ]
-            self._program = Program(files + [frame.file for frame in frames])
+        self._program = self._program or Program()
+        for step in holder.steps + holder.tail + holder.cycle:
+            self._program.prefer([step.scope.file] if step.scope else step.files)
+        self._program.prefer(frame.file for frame in frames)
         return self._program
 
 

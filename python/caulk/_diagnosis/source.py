@@ -9,18 +9,19 @@ import tokenize
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from caulk._holders import objects
+from caulk._holders.budget import search_seconds
 from caulk._holders.roots import running_lines, user_namespaces
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 Loop = ast.For | ast.AsyncFor | ast.While
 
 _STARTED = time.time()
-_MOST_FILES = 500
-_MOST_PARSED_CHARACTERS = 600_000  # About a fifth of a second.
+_SHARE_OF_BUDGET = 0.15  # What a search leaves of it.
+_LONGEST_FILE = 400_000  # Characters.
 _UNKNOWN = object()
 _INVALID_ESCAPE = re.compile(r"""\\[^\n\\'"abfnrtv0-7xNuU]""")
 
@@ -146,29 +147,31 @@ class Source:
 class Program:
     """The user's files, read on demand. Keep it only briefly: it refers to their modules' globals."""
 
-    def __init__(self, first: Iterable[str]) -> None:
+    def __init__(self) -> None:
         self._namespaces = {objects.module_file(names): names for names in user_namespaces()}
-        files = dict.fromkeys(
-            [*first, *(file for file, _ in running_lines()), *self._namespaces, *_notebook_cells()]
-        )
-        self._files = [file for file in files if objects.is_users(file)][:_MOST_FILES]
+        self._near = dict.fromkeys(file for file, _ in running_lines())
+        self._others = [*self._namespaces, *_notebook_cells()]
         self._texts: dict[str, str] = {}
         self._sources: dict[str, Source | None] = {}
-        self._characters_left = _MOST_PARSED_CHARACTERS
+        self._deadline = time.thread_time() + _SHARE_OF_BUDGET * search_seconds()
+
+    def prefer(self, files: Iterable[str]) -> None:
+        """These are always read. The rest of a large project is read only while there is time."""
+        self._near |= dict.fromkeys(files)
 
     def mentioning(self, word: str) -> list[Source]:
-        return [source for file in self._files if word in self._text(file) and (source := self.source(file))]
+        files = self._near | dict.fromkeys(self._others)
+        readable = (
+            f for f in files if f in self._near or f in self._sources or time.thread_time() < self._deadline
+        )
+        return [source for file in readable if word in self._text(file) and (source := self.source(file))]
 
     def source(self, file: str) -> Source | None:
         if file not in self._sources:
             self._sources[file] = None
-            text = self._text(file)
-            if text and len(text) <= self._characters_left:
-                self._characters_left -= len(text)
-                try:
+            if 0 < len(text := self._text(file)) <= _LONGEST_FILE:
+                with suppress(SyntaxError, ValueError, RecursionError):
                     self._sources[file] = Source(file, text, self._namespaces.get(file, {}))
-                except (SyntaxError, ValueError, RecursionError):
-                    return None
         return self._sources[file]
 
     def _text(self, file: str) -> str:

@@ -32,7 +32,7 @@ def largest_structures(advice: str = "") -> list[Structure]:
     """The user's largest, largest first. Each `fix` is the line that builds it, with this advice."""
     with collector_paused():
         masses = [mass for mass in weigh()[1] if mass.holder.origin == "user"][:_MOST_STRUCTURES]
-        program = Program(step.scope.file for mass in masses for step in mass.holder.steps if step.scope)
+        program = Program()
         return [
             Structure(
                 holder=spell(mass.holder.steps),
@@ -71,6 +71,8 @@ class GrowthCensus:
 
 
 def _building_line(holder: Holder, program: Program, advice: str) -> Fix | None:
+    for step in holder.steps:
+        program.prefer([step.scope.file] if step.scope else step.files)
     place = place_of(holder.steps, program)
     uses = uses_of(place, program) if place else []
     builds = [use for use in uses if use.action in ("add", "set")]

@@ -5,7 +5,6 @@ the user's hooks.
 """
 
 import bisect
-import sys
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -35,8 +34,6 @@ class Graphs:
         self._owners: dict[Any, Link] = {}
         self._fields: dict[type, list[Any]] = {}
         self._packed: list[tuple[Claim, object]] = []
-        saved_tensor = getattr(getattr(sys.modules.get("torch._C"), "_autograd", None), "SavedTensor", None)
-        self._can_read_saved = tensors.are_still and hasattr(saved_tensor, "data")  # From torch 2.10.
 
     def walk(self, outputs: list[tuple[Link, Any]]) -> None:
         """Walks from tensors and their nodes. The oldest goes first, so each keeps only what it added."""
@@ -119,7 +116,9 @@ class Graphs:
 
     def _saved_fields(self, kind: type) -> list[Any]:
         if kind not in self._fields:
-            names = [name for name in dir(kind) if name.startswith("_raw_saved_") and self._can_read_saved]
+            names = [
+                name for name in dir(kind) if name.startswith("_raw_saved_") and self._tensors.can_read_saved
+            ]
             self._fields[kind] = [getattr(kind, name) for name in names]
         return self._fields[kind]
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from caulk._holders.objects import class_member
 from caulk._holders.roots import Root
+from caulk._holders.tensors import ARRAY, TENSOR
 from caulk._holders.values import Step
 from caulk._native import heap
 
@@ -46,7 +47,9 @@ class Links:
 
     def targets(self) -> Iterator[tuple[int, int]]:
         """The index and class of each tensor and array."""
-        return ((index, target) for index, target in enumerate(self.forest.targets) if target != heap.NONE)
+        return (
+            (index, target) for index, target in enumerate(self.forest.targets) if target in (TENSOR, ARRAY)
+        )
 
     def __getitem__(self, index: int) -> Link:
         forest, made = self.forest, self._made

@@ -2,6 +2,7 @@
 
 import dis
 import os
+import re
 import sys
 import threading
 from collections.abc import Iterator
@@ -22,6 +23,7 @@ from caulk._holders.values import Origin, Scope
 
 LAST_EXCEPTION = ("last_traceback", "last_exc", "last_value")
 
+_SECOND_NAME = re.compile(r"_+\d*|_oh")  # A notebook's, for what is in `Out`.
 _OPTIMIZERS = {"Optimizer", "LRScheduler"}
 
 
@@ -85,7 +87,7 @@ class Roots:
             scope = Scope(module_file(names), "<module>", 0)
             for name, value in dict.copy(names).items():
                 if type(name) is str and name != "__builtins__":
-                    is_alias = name in aliases or _is_optimizer(value) or not name.strip("_0123456789")
+                    is_alias = name in aliases or _is_optimizer(value) or _SECOND_NAME.fullmatch(name)
                     tier = self._aliases if is_alias else self._variables
                     tier.add(Root(prefix + name, "user", name, scope), value)
         known = set(map(id, users))

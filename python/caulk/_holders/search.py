@@ -15,7 +15,7 @@ from caulk._holders.links import Link, Links
 from caulk._holders.naming import GRADIENT, Namer
 from caulk._holders.objects import length
 from caulk._holders.roots import Root, Roots, backward_may_run
-from caulk._holders.tensors import TENSOR, Tensors
+from caulk._holders.tensors import ARRAY, SAVED_TENSOR, TENSOR, Tensors
 from caulk._holders.values import Example, Holding, Mass, Trail
 from caulk._native import heap
 from caulk._native.ledger import Block
@@ -191,9 +191,10 @@ class _Search:
             if self._budget.spent():
                 break
             owners.append(packed[root][0] if parent == heap.NONE else owners[parent])
-            if target != heap.NONE:
-                self._claims.save(owners[-1], value)
-            if target == TENSOR and (node := self._tensors.graph(value)) is not None:
+            data = value.data if target == SAVED_TENSOR else value
+            if target == ARRAY or self._tensors.is_tensor(data):
+                self._claims.save(owners[-1], data)
+            if self._tensors.is_tensor(data) and (node := self._tensors.graph(data)) is not None:
                 self._graphs.walk_on(owners[-1], node)
 
 

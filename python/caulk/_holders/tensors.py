@@ -13,7 +13,7 @@ from caulk._holders.objects import is_a
 from caulk._holders.values import Example
 
 # The indices of the target classes.
-TENSOR, ARRAY = 0, 1
+TENSOR, ARRAY, SAVED_TENSOR = 0, 1, 2
 
 
 class _Absent:
@@ -27,7 +27,9 @@ class Tensors:
         self._native: Any = sys.modules.get("torch._C")
         self._tensor: Any = getattr(self._native, "TensorBase", _Absent)
         self._array: Any = getattr(sys.modules.get("numpy"), "ndarray", _Absent)
-        self.classes: list[type] = [self._tensor, self._array]
+        saved = getattr(getattr(self._native, "_autograd", None), "SavedTensor", _Absent)
+        self.can_read_saved = are_still and hasattr(saved, "data")  # From torch 2.10.
+        self.classes: list[type] = [self._tensor, self._array, saved if self.can_read_saved else _Absent]
 
     def plainly(self) -> AbstractContextManager[object]:
         return nullcontext() if self._native is None else self._native.DisableTorchFunction()
