@@ -82,4 +82,5 @@ def main() -> None:
         update_docs(text)
 
 
-main()
+if __name__ == "__main__":
+    main()
