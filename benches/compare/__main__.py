@@ -3,6 +3,7 @@
 import argparse
 import importlib.metadata
 import json
+import os
 import platform
 import shutil
 import subprocess
@@ -38,7 +39,8 @@ def origin() -> str:
     describe = ["git", "describe", "--always", "--dirty"]
     commit = subprocess.run(describe, cwd=ROOT, capture_output=True, text=True).stdout.strip()
     torch = importlib.metadata.version("torch")
-    return f"commit {commit or 'unknown'}, torch {torch}, CPython {platform.python_version()}"
+    busy = ", on a busy host" if os.getloadavg()[0] > len(os.sched_getaffinity(0)) + 0.5 else ""
+    return f"commit {commit or 'unknown'}, torch {torch}, CPython {platform.python_version()}{busy}"
 
 
 def load() -> tuple[Figures, dict[str, str]]:
