@@ -18,6 +18,7 @@ from caulk._monitor.climb import Climb
 from caulk._monitor.epochs.finder import EpochFinder
 from caulk._monitor.epochs.passes import Pass
 from caulk._monitor.epochs.spans import Span
+from caulk._monitor.handover import Handover
 from caulk._monitor.out_of_memory import Amender
 from caulk._monitor.reporter import Reporter
 from caulk._monitor.watchdog import Watchdog
@@ -44,6 +45,7 @@ class Monitor:
         self._has_worked = False
         self._next_look = math.inf if mode == "host" else 1
         self._crews = Crews()
+        self._handover = Handover()
         self._finder = EpochFinder(self, self._report, self._lock)
 
     def start(self) -> None:
@@ -90,6 +92,8 @@ class Monitor:
                 return
             self._reporter.publish(steps=1)
         self._finder.stepped(optimizer)
+        if self._handover.waiting:
+            self._handover.serve()
         if spans.steps >= self._next_look:
             with self._lock:
                 self._next_look = spans.steps + self._climb.look(spans.steps)
@@ -164,7 +168,7 @@ class Monitor:
 
     def _start(self) -> None:
         self._reporter.publish(steps=0)
-        watchdog = Watchdog(self._reporter, self._lock)
+        watchdog = Watchdog(self._reporter, self._lock, self._handover)
         self._thread = threading.Thread(target=self._watch, args=(watchdog,), name="caulk", daemon=True)
         self._thread.start()
         atexit.register(self._exit)

@@ -8,6 +8,7 @@ from itertools import chain
 
 from caulk._message import say
 from caulk._monitor import usage
+from caulk._monitor.handover import Handover
 from caulk._monitor.reporter import Reporter
 from caulk._native import ledger
 from caulk._process import kernel
@@ -33,6 +34,8 @@ _CALM_PAUSE = 0.1
 # A process that has neither worked nor grown this much is a launcher, and leaves warning to the others.
 _WORTH_WARNING = 256 * 2**20
 _MOST_FINDINGS = 5
+# How long to wait for the job to end a step, and so run the search itself.
+_STEP_PATIENCE = 2.0
 
 
 @dataclass
@@ -80,9 +83,10 @@ class _Gauge:
 
 
 class Watchdog:
-    def __init__(self, reporter: Reporter, lock: threading.RLock) -> None:
+    def __init__(self, reporter: Reporter, lock: threading.RLock, handover: Handover) -> None:
         self._reporter = reporter
         self._lock = lock
+        self._handover = handover
         self._first_resident = kernel.pages().anonymous
         now = time.monotonic()
         self._gauges: dict[Resource, _Gauge] = {
@@ -119,20 +123,26 @@ class Watchdog:
             say("\n".join(text.warning(record, self._reporter.unit)))
         if is_known:
             return
-        news = self._search(level, is_rising=seconds_left is not None, known=standing)
+        news = self._search(level, seconds_left, known=standing)
         record = replace(record, findings=_most_urgent([*news, *standing]))
         if news or not is_urgent:
             self._reporter.write(record)
             shown = replace(record, message="what holds it:", sites=(), findings=_most_urgent(news))
             say("\n".join(text.warning(shown if is_urgent else record, self._reporter.unit)))
 
-    def _search(self, level: Level, *, is_rising: bool, known: Sequence[Finding]) -> list[Finding]:
+    def _search(self, level: Level, seconds_left: float | None, known: Sequence[Finding]) -> list[Finding]:
         live = {memory: count for memory, count in ledger.live_bytes().items() if _counts(memory, level)}
         if not live:
             return []
         largest = max(live, key=live.__getitem__)
-        with self._lock:
-            found = self._reporter.explain_now(largest, rising=is_rising)
+        found: list[Finding] = []
+
+        def search() -> None:
+            with self._lock:
+                found.extend(self._reporter.explain_now(largest, rising=seconds_left is not None))
+
+        patience = _STEP_PATIENCE if seconds_left is None else min(_STEP_PATIENCE, seconds_left / 4)
+        self._handover.run(search, patience)
         ids = {finding.id for finding in known}
         return [finding for finding in found if finding.id not in ids and _counts(finding.memory, level)]
 
