@@ -35,7 +35,8 @@ pub fn out_of_memory(device: Device, requested: u64) -> String {
     let memory = Memory::Cuda(device);
     let site = sites::describe(sites::current());
     let epoch = epochs::open();
-    let (notes, steps) = (NOTES.lock().clone(), steps::of(device));
+    let notes = NOTES.lock().clone();
+    let steps = steps::of(device);
     let is_monitored = notes.findings.is_some();
     let findings =
         notes.findings.unwrap_or_else(|| epoch.findings().iter().map(|found| json!(found)).collect());
