@@ -67,6 +67,7 @@ pub fn empty_cache() {
 
 /// Waits for pending frees, and gives every idle page back to the driver. Does nothing in a capture.
 pub fn trim(device: Device) {
+    lock(device).pool_mut().map(Pool::stop_withholding);
     release(device, 0, DevicePool::trim);
 }
 
@@ -75,13 +76,16 @@ pub fn shrink_to(device: Device, reserved: u64) {
     release(device, reserved, |pool| pool.shrink_to(reserved));
 }
 
-/// Call before a stream of the device starts to capture. The calls nest.
-pub fn capture_began(device: Device) {
+/// Call before `stream` starts to capture. The calls nest.
+pub fn capture_began(device: Device, stream: Stream) {
     // A device synchronise that is under way would break the capture.
     let _turn = take_turn_to_wait(device);
     let account = &mut *lock(device);
     account.open_captures += 1;
     share_settings(account);
+    if let Some(pool) = account.pool_mut() {
+        pool.withhold_for_graph(canonical(stream));
+    }
 }
 
 pub fn capture_ended(device: Device) {
@@ -92,8 +96,12 @@ pub fn capture_ended(device: Device) {
 
 /// Lets kernels and copies on `reader` use the pooled memory of `owner`, now and later.
 pub fn allow_peer(owner: Device, reader: Device) -> Result<(), AllocError> {
-    let mut account = lock(owner);
-    let pool = open(&mut account, owner, 0)?;
+    let mut account = match open(owner, 0) {
+        // PyTorch's allocator has opened its own memory.
+        Err(AllocError::Unpoolable) => return Ok(()),
+        opened => opened?,
+    };
+    let pool = account.pool_mut().expect("the device is open");
     if pool.driver().add_peer(reader) {
         pool.reopen().inspect_err(|_| pool.driver().remove_last_peer())?;
     }
@@ -172,7 +180,7 @@ impl Request {
     /// Opens the device if need be, and waits for it while that can make room.
     #[cold]
     fn place_patiently(self) -> Result<Address, AllocError> {
-        open(&mut lock(self.device), self.device, self.bytes)?;
+        drop(open(self.device, self.bytes)?);
         let _turn = take_turn_to_wait(self.device);
         let (mut waits, mut trimmed) = (0, false);
         loop {
@@ -188,6 +196,9 @@ impl Request {
                 account.counters.retries += u64::from(waits == 0);
                 waits += 1;
                 wait_unlocked(self.device, account, wait)?;
+                continue;
+            }
+            if account.pool_mut().is_some_and(Pool::stop_withholding) {
                 continue;
             }
             // The pages that this attempt made must not keep other users of the device waiting.
@@ -212,10 +223,17 @@ pub(super) fn shortage(account: &Account, device: Device, requested: u64) -> All
     }))
 }
 
-/// Starts the driver only now, at the first need: doing so earlier would break `fork`.
-fn open(account: &mut Account, device: Device, requested: u64) -> Result<&mut DevicePool, AllocError> {
+/// Locks an account that has a pool. The driver starts only now: doing so earlier would break `fork`.
+fn open(device: Device, requested: u64) -> Result<MutexGuard<'static, Account>, AllocError> {
+    if lock(device).is_forked() {
+        return Err(AllocError::Forked);
+    }
+    // Starting the driver may fork a helper, and our fork handler takes every account's lock.
+    let context = Context::of(device)?;
+    let mut guard = lock(device);
+    let account = &mut *guard;
     if matches!(account.placer, Placer::Unopened) {
-        account.capacity = Context::of(device)?.memory()?.total;
+        account.capacity = context.memory()?.total;
         let aliases = settings().alias;
         match Cuda::open(device, aliases) {
             Ok(cuda) => {
@@ -238,11 +256,7 @@ fn open(account: &mut Account, device: Device, requested: u64) -> Result<&mut De
             }
         }
     }
-    match &mut account.placer {
-        Placer::Pool(pool) => Ok(pool),
-        Placer::Forked => Err(AllocError::Forked),
-        Placer::Unopened | Placer::Unpoolable => Err(AllocError::Unpoolable),
-    }
+    if account.pool().is_some() { Ok(guard) } else { Err(AllocError::Unpoolable) }
 }
 
 fn is_full(device: Device) -> bool {

@@ -37,11 +37,16 @@ pub fn allocate(device: Device, bytes: u64) -> Result<Address, AllocError> {
 
 /// Notes that `stream` also uses the block that holds `address`, if [`allocate`] made one.
 pub fn record_stream(address: Address, stream: Stream) {
-    if IS_USED.load(Relaxed)
-        && let Some((start, block)) = BLOCKS.lock().range_mut(..=address).next_back()
-        && address.0 - start.0 < block.size
-        && let Some(user) = Context::of(block.device).ok().and_then(|context| context.device_of(stream))
-        && user != block.device
+    if !IS_USED.load(Relaxed) {
+        return;
+    }
+    let below =
+        BLOCKS.lock().range(..=address).next_back().map(|(&start, block)| (start, block.size, block.device));
+    if let Some((start, size, device)) = below
+        && address.0 - start.0 < size
+        && let Some(user) = Context::of(device).ok().and_then(|context| context.device_of(stream))
+        && user != device
+        && let Some(block) = BLOCKS.lock().get_mut(&start)
         && !block.other_users.contains(&user)
     {
         block.other_users.push(user);

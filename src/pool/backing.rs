@@ -11,6 +11,9 @@ use crate::types::{GIB, Stream};
 /// Left free for NCCL and cuBLAS, unless a block needs it.
 const HEADROOM: u64 = GIB;
 
+/// For this many, trying costs less than asking the driver what is free.
+const FEW_PAGES: usize = 4;
+
 impl<D: Driver, T: Copy> Pool<D, T> {
     /// Enters every slot of an extent in which none needs a fence, or on failure enters none.
     pub(super) fn back_and_enter(&mut self, extent: &Extent, stream: Stream) -> Result<(), Refusal> {
@@ -72,7 +75,7 @@ impl<D: Driver, T: Copy> Pool<D, T> {
 
         let bytes = (count as u64) << shift;
         let limit = self.config.limit.saturating_sub(self.held_by_others);
-        if self.table.pages.busy_bytes() + bytes > limit {
+        if self.table.pages.busy_bytes() + bytes > limit || self.is_hopeless(bytes, count - movable.len()) {
             return Err(Refusal::Full);
         }
         self.budget.note_busy(self.table.pages.busy_bytes() + bytes);
@@ -88,6 +91,12 @@ impl<D: Driver, T: Copy> Pool<D, T> {
         }
         pages.extend(&movable[..count - pages.len()]);
         Ok(pages)
+    }
+
+    /// Whether the device plainly lacks `bytes`. Finding that out page by page would starve its other users.
+    fn is_hopeless(&mut self, bytes: u64, new_pages: usize) -> bool {
+        let idle = self.reserved_bytes() - self.busy_bytes();
+        new_pages > FEW_PAGES && self.driver.memory().is_ok_and(|memory| bytes > memory.free + idle)
     }
 
     /// How much the pool may grow by choice.

@@ -12,7 +12,7 @@ use crate::types::Address;
 pub struct Block<T> {
     /// Rounded size less requested size.
     pub padding: u16,
-    /// Whether other streams have been recorded on it.
+    /// Whether another stream or a graph may use it.
     pub is_shared: bool,
     pub tag: T,
 }

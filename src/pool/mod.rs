@@ -31,6 +31,7 @@ mod pages;
 mod pending;
 mod placement;
 mod ranges;
+mod sharing;
 mod slab;
 mod spans;
 mod table;
@@ -46,11 +47,11 @@ pub use self::fences::Wait;
 use self::fences::{Fences, Generation};
 pub use self::inspect::{BlockInfo, BlockState, Segment};
 pub use self::pages::Turnover;
-use self::pending::Pending;
+use self::pending::{Pending, Users};
 use self::placement::preferred_start;
 use self::spans::{SpanId, Spans};
 use self::table::PageTable;
-use crate::driver::{DeviceStream, Driver, DriverError};
+use crate::driver::{Driver, DriverError};
 use crate::types::{Address, BLOCK_ALIGNMENT, Stream, Tally};
 
 #[derive(Clone, Copy, Debug)]
@@ -95,7 +96,7 @@ pub struct Pool<D, T> {
     spans: Spans,
     table: PageTable,
     blocks: Blocks<T>,
-    shared_with: HashMap<Address, Vec<DeviceStream>>,
+    shared_with: HashMap<Address, Users>,
     pending: Pending,
     /// Small blocks, then the others.
     pending_tally: [Tally; 2],
@@ -164,19 +165,6 @@ impl<D: Driver, T: Copy> Pool<D, T> {
         Some(Freed { size, requested: size - u64::from(block.padding), tag: block.tag })
     }
 
-    /// Delays reuse of the live block that holds `address` until `user` has finished what it has at the free.
-    pub fn record_stream(&mut self, address: Address, user: DeviceStream) {
-        let Some(span) = self.block_holding(address) else { return };
-        let owner = self.arenas.all[self.table.ranges[self.spans[span].range].arena].stream;
-        if user != (DeviceStream { device: self.driver.device(), stream: owner }) {
-            self.blocks.mark_shared(span);
-            let users = self.shared_with.entry(Address(self.spans[span].start)).or_default();
-            if !users.contains(&user) {
-                users.push(user);
-            }
-        }
-    }
-
     /// Set this for as long as any stream of the device may be capturing a graph.
     pub fn set_capturing(&mut self, capturing: bool) {
         self.is_capturing = capturing;
@@ -232,30 +220,6 @@ impl<D: Driver, T: Copy> Pool<D, T> {
         }
         if self.arenas.all[arena].pending > 0 {
             self.collect_pending();
-        }
-    }
-
-    #[inline(never)]
-    fn hold_back(&mut self, block: SpanId, freed_in: Generation) {
-        let span = self.spans[block];
-        let users = self.shared_with.remove(&Address(span.start)).expect("a shared block has users");
-        self.pending.add(block, freed_in, &users);
-        self.arenas.all[self.table.ranges[span.range].arena].pending += 1;
-        self.pending_tally[usize::from(span.size > SMALL_BLOCK)].add(span.size);
-        if !self.is_capturing {
-            self.pending.record(&mut self.driver);
-        }
-        if self.pending.needs_fence() {
-            self.fences.wish();
-        }
-    }
-
-    fn collect_pending(&mut self) {
-        for block in self.pending.collect(&mut self.driver, self.fences.passed()) {
-            let span = self.spans[block.span];
-            self.arenas.all[self.table.ranges[span.range].arena].pending -= 1;
-            self.pending_tally[usize::from(span.size > SMALL_BLOCK)].remove(span.size);
-            self.vacate(block.span, block.freed_in);
         }
     }
 

@@ -10,13 +10,20 @@ use super::fences::Generation;
 use super::slab::{Id, Slab};
 use super::spans::SpanId;
 use crate::driver::{DeviceStream, Driver, Event};
-use crate::types::Stream;
+use crate::types::{Device, Stream};
+
+/// What may use a block, besides its own stream.
+#[derive(Default)]
+pub struct Users {
+    pub streams: Vec<DeviceStream>,
+    pub graph: bool,
+}
 
 #[derive(Clone, Copy, Debug)]
 pub struct PendingBlock {
     pub span: SpanId,
     pub freed_in: Generation,
-    streams_left: usize,
+    users_left: usize,
 }
 
 #[derive(Default)]
@@ -26,6 +33,8 @@ pub struct Pending {
     queues: HashMap<DeviceStream, VecDeque<(Event, Id<PendingBlock>)>>,
     /// Uses with no event yet, because a capture was open or the driver refused.
     unrecorded: Vec<(DeviceStream, Id<PendingBlock>)>,
+    /// Blocks that a graph may use, for which there is nothing to wait.
+    withheld: Vec<Id<PendingBlock>>,
 }
 
 impl Pending {
@@ -37,9 +46,23 @@ impl Pending {
         self.blocks.ids().into_iter().map(|id| &self.blocks[id])
     }
 
-    pub fn add(&mut self, span: SpanId, freed_in: Generation, streams: &[DeviceStream]) {
-        let id = self.blocks.insert(PendingBlock { span, freed_in, streams_left: streams.len() });
-        self.unrecorded.extend(streams.iter().map(|&stream| (stream, id)));
+    pub fn add(&mut self, span: SpanId, freed_in: Generation, users: &Users) {
+        let users_left = users.streams.len() + usize::from(users.graph);
+        let id = self.blocks.insert(PendingBlock { span, freed_in, users_left });
+        self.unrecorded.extend(users.streams.iter().map(|&stream| (stream, id)));
+        self.withheld.extend(users.graph.then_some(id));
+    }
+
+    pub fn has_withheld(&self) -> bool {
+        !self.withheld.is_empty()
+    }
+
+    /// Takes the withheld blocks as freed `now`, by a stream that only a fence can cover.
+    pub fn stop_withholding(&mut self, device: Device, now: Generation) {
+        for id in self.withheld.drain(..) {
+            self.blocks[id].freed_in = now;
+            self.unrecorded.push((DeviceStream { device, stream: Stream::PER_THREAD }, id));
+        }
     }
 
     /// Records the events that are owed. A late event covers all that an earlier one would have.
@@ -59,9 +82,9 @@ impl Pending {
     /// Removes and returns the blocks that no stream uses any more.
     pub fn collect(&mut self, driver: &mut impl Driver, passed: Generation) -> Vec<PendingBlock> {
         let mut finished = Vec::new();
-        let mut stream_done = |blocks: &mut Slab<PendingBlock>, id| {
-            blocks[id].streams_left -= 1;
-            if blocks[id].streams_left == 0 {
+        let mut user_done = |blocks: &mut Slab<PendingBlock>, id| {
+            blocks[id].users_left -= 1;
+            if blocks[id].users_left == 0 {
                 finished.push(blocks[id]);
                 blocks.remove(id);
             }
@@ -70,7 +93,7 @@ impl Pending {
         self.unrecorded.retain(|&(at, id)| {
             let fenced = at.device == device && blocks[id].freed_in <= passed;
             if fenced {
-                stream_done(blocks, id);
+                user_done(blocks, id);
             }
             !fenced
         });
@@ -81,7 +104,7 @@ impl Pending {
             {
                 queue.pop_front();
                 driver.recycle(event);
-                stream_done(blocks, id);
+                user_done(blocks, id);
             }
             !queue.is_empty()
         });

@@ -202,6 +202,31 @@ fn buying_leaves_the_last_gibibyte_to_others() {
 }
 
 #[test]
+fn a_block_that_a_graph_may_use_stays_put_until_the_cache_is_emptied() {
+    let mut job = Job::new(80 * GIB, 0);
+    let workspace = job.allocate(PAGE, SIDE);
+    job.0.withhold_for_graph(SIDE);
+    job.free(workspace);
+    job.settle();
+    let others = [MAIN, SIDE].map(|stream| job.allocate(PAGE, stream));
+    assert_eq!(job.0.busy_bytes(), 3 * PAGE);
+
+    others.into_iter().for_each(|block| job.free(block));
+    assert!(job.0.stop_withholding());
+    job.settle();
+    job.0.trim().unwrap();
+    assert_eq!(job.0.reserved_bytes(), 0);
+}
+
+#[test]
+fn a_request_that_cannot_fit_takes_nothing_from_the_devices_other_users() {
+    let mut job = Job::new(50 * GIB, 0);
+    job.0.set_limit(80 * GIB);
+    assert_eq!(job.0.allocate(60 * GIB, MAIN, |_| ()), Err(Refusal::Full));
+    assert_eq!(job.0.driver().peak(), 0);
+}
+
+#[test]
 fn what_others_hold_counts_against_the_limit() {
     let mut job = Job::new(80 * GIB, 0);
     job.0.set_limit(GIB);

@@ -113,6 +113,9 @@ impl Job {
             Step::Capture(open) => {
                 self.pool.driver().is_capturing = open;
                 self.pool.set_capturing(open);
+                if open {
+                    self.pool.withhold_for_graph(stream(1).stream);
+                }
             }
             Step::EmptyCache => {
                 self.settle();
@@ -128,6 +131,7 @@ impl Job {
     }
 
     fn settle(&mut self) {
+        self.pool.stop_withholding();
         while let Some(wait) = self.pool.settle(Stream::DEFAULT) {
             self.pool.driver().wait(wait.event);
             self.pool.waited(wait);

@@ -9,6 +9,7 @@ use std::mem;
 
 use cudarc::driver::sys::CUdevice_attribute::{
     CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED as RDMA,
+    CU_DEVICE_ATTRIBUTE_INTEGRATED as INTEGRATED,
     CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED as MAPPED_MEMORY,
 };
 use cudarc::driver::sys::{
@@ -29,6 +30,7 @@ pub struct Cuda {
     device: Device,
     granularity: u64,
     rdma: bool,
+    is_integrated: bool,
     /// This device, then each peer that may use its memory.
     access: Vec<CUmemAccessDesc>,
     spare_events: Vec<Event>,
@@ -50,6 +52,7 @@ impl Cuda {
             device,
             granularity: 0,
             rdma,
+            is_integrated: context.supports(INTEGRATED).unwrap_or(false),
             access,
             spare_events: Vec::new(),
             reservations: HashMap::new(),
@@ -168,7 +171,9 @@ impl Driver for Cuda {
     }
 
     fn memory(&mut self) -> Result<DeviceMemory> {
-        self.context.memory()
+        let memory = self.context.memory()?;
+        // A GPU that shares the host's memory does not count the page cache as free, though it can have it.
+        Ok(if self.is_integrated { DeviceMemory { free: memory.total, ..memory } } else { memory })
     }
 
     /// Takes a zone more than it needs, since the driver's own alignment is not promised to be that large.

@@ -1,0 +1,74 @@
+//! Blocks that something besides their own stream may use after their free: another stream, or a graph.
+
+use super::fences::Generation;
+use super::pending::Users;
+use super::spans::SpanId;
+use super::{Pool, SMALL_BLOCK};
+use crate::driver::{DeviceStream, Driver};
+use crate::types::{Address, Stream};
+
+impl<D: Driver, T: Copy> Pool<D, T> {
+    /// Delays reuse of the live block that holds `address` until `user` has finished what it has at the free.
+    pub fn record_stream(&mut self, address: Address, user: DeviceStream) {
+        let Some(span) = self.block_holding(address) else { return };
+        if user != (DeviceStream { device: self.driver.device(), stream: self.stream_of(span) }) {
+            let streams = &mut self.users_of(span).streams;
+            if !streams.contains(&user) {
+                streams.push(user);
+            }
+        }
+    }
+
+    /// Notes that a graph captured on `stream` may hold the address of any block now live on it.
+    ///
+    /// PyTorch frees cuBLAS workspaces that graphs still write to. Its own cache leaves such a block on a
+    /// stream that is seldom used again, whereas we would give its pages to another stream at once.
+    pub fn withhold_for_graph(&mut self, stream: Stream) {
+        let spans: Vec<SpanId> = self.blocks.spans().filter(|&span| self.stream_of(span) == stream).collect();
+        spans.into_iter().for_each(|span| self.users_of(span).graph = true);
+    }
+
+    /// Lets the freed blocks that were withheld for graphs go, at the next fence. Says whether there were any.
+    ///
+    /// Call it where PyTorch would empty its cache: when asked to, and before running out of memory.
+    pub fn stop_withholding(&mut self) -> bool {
+        let any = !self.is_capturing && self.pending.has_withheld();
+        if any {
+            self.pending.stop_withholding(self.driver.device(), self.fences.stamp_free());
+        }
+        any
+    }
+
+    #[inline(never)]
+    pub(super) fn hold_back(&mut self, block: SpanId, freed_in: Generation) {
+        let span = self.spans[block];
+        let users = self.shared_with.remove(&Address(span.start)).expect("a shared block has users");
+        self.pending.add(block, freed_in, &users);
+        self.arenas.all[self.table.ranges[span.range].arena].pending += 1;
+        self.pending_tally[usize::from(span.size > SMALL_BLOCK)].add(span.size);
+        if !self.is_capturing {
+            self.pending.record(&mut self.driver);
+        }
+        if self.pending.needs_fence() {
+            self.fences.wish();
+        }
+    }
+
+    pub(super) fn collect_pending(&mut self) {
+        for block in self.pending.collect(&mut self.driver, self.fences.passed()) {
+            let span = self.spans[block.span];
+            self.arenas.all[self.table.ranges[span.range].arena].pending -= 1;
+            self.pending_tally[usize::from(span.size > SMALL_BLOCK)].remove(span.size);
+            self.vacate(block.span, block.freed_in);
+        }
+    }
+
+    fn stream_of(&self, span: SpanId) -> Stream {
+        self.arenas.all[self.table.ranges[self.spans[span].range].arena].stream
+    }
+
+    fn users_of(&mut self, span: SpanId) -> &mut Users {
+        self.blocks.mark_shared(span);
+        self.shared_with.entry(Address(self.spans[span].start)).or_default()
+    }
+}
