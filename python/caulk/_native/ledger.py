@@ -258,7 +258,8 @@ def _site(fields: dict[str, Any]) -> Site:
 def _usage(fields: dict[str, Any]) -> Usage:
     lines = tuple(LineUsage(**row | {"line": _line(row["line"])}) for row in fields["lines"])
     trends = tuple(Trend(**row | {"line": _line(row["line"])}) for row in fields["trends"])
-    return Usage(**fields | {"lines": lines, "trends": trends})
+    parsed: dict[str, Any] = {**fields, "lines": lines, "trends": trends}
+    return Usage(**parsed)
 
 
 def _epoch(fields: dict[str, Any]) -> Epoch:
