@@ -62,6 +62,12 @@ impl Functions {
         checked_device(index)
     }
 
+    /// False once the CUDA runtime has begun to unload at exit, when torch's calls into it throw.
+    pub fn is_runtime_up(&self) -> bool {
+        // SAFETY: it has no preconditions.
+        unsafe { (self.get_device)(&mut 0) == 0 }
+    }
+
     pub fn device_count(&self) -> c_int {
         // SAFETY: it has no preconditions.
         unsafe { (self.device_count)() }.into()

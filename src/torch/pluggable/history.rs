@@ -219,7 +219,9 @@ impl Moment {
 }
 
 fn update(change: impl FnOnce(&mut History, &Moment)) {
-    let metadata = torch().native.user_metadata();
+    // Frees come from destructors, also at exit, so nothing here may throw.
+    let torch = torch();
+    let metadata = if torch.functions.is_runtime_up() { torch.native.user_metadata() } else { String::new() };
     quietly(|| {
         let moment = Moment { site: sites::current(), metadata };
         change(&mut lock(&HISTORY), &moment);
