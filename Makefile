@@ -17,7 +17,7 @@ unexport CAULK
 # Without cached bytecode torch imports three times slower.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo library wheel format lint test test-rust test-install test-matrix bench bench-docs $(TORCH_TESTS)
+.PHONY: demo library wheel format lint test test-rust test-install test-matrix soak bench bench-docs $(TORCH_TESTS)
 
 demo: $(INSTALLED) library
 	CAULK=1 CAULK_DIR=build/demo-reports $(BIN)/python examples/leaky_training.py
@@ -60,6 +60,10 @@ $(TORCH_TESTS): test-torch-%: build/torch-%/installed library
 
 test-matrix: $(UV) library
 	UV=$(UV) .ci/test-matrix $(ONLY)
+
+soak: $(INSTALLED) library
+	PROPTEST_CASES=20000 cargo test --locked --test pool
+	$(BIN)/python -m pytest -q -p no:cacheprovider --soak --durations=0 -rP
 
 bench: $(INSTALLED) library
 	$(BIN)/python -m benches.compare $(ONLY)

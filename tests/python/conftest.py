@@ -32,6 +32,20 @@ SIMULATOR = ROOT / "cuda/sim/run"
 UNINHERITED = ("CAULK", "SIMGPU_", "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "CUDA_VISIBLE_DEVICES")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--soak", action="store_true", help="run the tests marked `soak`, and no others")
+
+
+def pytest_collection_modifyitems(config, items):
+    """An option and not `-m`, since a second `-m` would replace the first."""
+
+    def is_wanted(item):
+        return bool(item.get_closest_marker("soak")) == config.getoption("--soak")
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
+
+
 @dataclass(frozen=True)
 class Job:
     """A finished process. `directory` was its working directory."""
