@@ -93,7 +93,14 @@ unsafe fn run<'py>(
         visit(&python, &mut walk);
         let complete = walk.is_complete();
         let links = walk.finish();
-        links.iter().try_for_each(|link| python.append(found, link.object))?;
+        for link in &links {
+            // An unfinished tuple has null slots, and `tuple(generator)` fails if anyone else refers to it.
+            if matches!(link.origin, Origin::Unnamed) && link.object.is_lone_tuple() {
+                python.append_empty_list(found)?;
+            } else {
+                python.append(found, link.object)?;
+            }
+        }
         python.append_words(found, &links.iter().flat_map(row).collect::<Vec<_>>())?;
         Some(complete.into())
     };

@@ -7,12 +7,18 @@ use super::Object;
 /// # Safety
 /// `frame` is a frame object of CPython 3.`minor`, whose code has `count` local, cell and free variables.
 pub unsafe fn slots<'py>(frame: Object<'py>, minor: u32, count: usize) -> Option<Vec<Option<Object<'py>>>> {
-    let first = match minor {
-        10 => frame.address() + 352,
+    let (first, in_use) = match minor {
+        10 => (frame.address() + 352, count),
         // SAFETY: the object points at the interpreter's frame, and takes a copy when that one ends.
-        11 | 12 => 72 + unsafe { frame.field::<usize>(24) },
+        11 | 12 => unsafe {
+            let inner = frame.field::<usize>(24);
+            // Negative while it runs. Closing a generator zeroes it, and may leave the slots dangling.
+            let stack_top = *((inner + 64) as *const i32);
+            (inner + 72, usize::try_from(stack_top).unwrap_or(count))
+        },
         _ => return None,
     };
-    // SAFETY: each slot is null or owns a reference.
-    Some((0..count).map(|index| unsafe { Object::at(*(first as *const usize).add(index)) }).collect())
+    // SAFETY: each slot in use is null or owns a reference.
+    let read = |index| unsafe { Object::at(*(first as *const usize).add(index)) };
+    Some((0..count).map(|index| (index < in_use).then(|| read(index)).flatten()).collect())
 }

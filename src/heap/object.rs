@@ -76,6 +76,11 @@ impl<'py> Object<'py> {
         (flags & HAS_GC != 0 && !is_static_type).then(|| unsafe { self.class().field(TYPE_TRAVERSE) })?
     }
 
+    /// Whether it could be a tuple that C code is still filling, if nothing visible refers to it.
+    pub fn is_lone_tuple(self) -> bool {
+        self.class_flags() & IS_TUPLE != 0 && self.references() == 1
+    }
+
     pub fn is_container(self) -> bool {
         self.traverser().is_some()
     }
@@ -148,6 +153,16 @@ impl<'py> Interpreter<'py> {
     pub fn append(&self, list: Object<'py>, item: Object<'py>) -> Option<()> {
         // SAFETY: the function checks that it is given a list.
         (unsafe { (self.list_append)(list, item) } == 0).then_some(())
+    }
+
+    pub fn append_empty_list(&self, list: Object<'py>) -> Option<()> {
+        // SAFETY: the new reference is released once.
+        unsafe {
+            let empty = (self.list_new)(0)?;
+            let appended = self.append(list, empty);
+            (self.release)(empty);
+            appended
+        }
     }
 
     /// Appends one `bytes` that holds all of `words`.

@@ -10,6 +10,7 @@ alive until the next collection.
     grouping   from claims to holders
     census     which containers are large, and which have grown
     naming     an edge of the heap as the user would write it
+    stillness  keeping backward passes out meanwhile
     roots      where paths begin
     links      the paths that the library's walk found
     objects    safe ways to look at the job's objects

@@ -29,7 +29,8 @@ class Claim:
 class Claims:
     def __init__(self, blocks: Mapping[str, Sequence[Block]], tensors: Tensors) -> None:
         self.by_link: dict[Link, Claim] = {}
-        self.examples: dict[int, Example] = {}  # By line.
+        self.examples: dict[int, Example] = {}  # Of each line's largest block.
+        self._example_bytes: dict[int, int] = {}
         self._tensors = tensors
         self._blocks = {block.address: (memory, block) for memory in blocks for block in blocks[memory]}
         self._starts = sorted(self._blocks)
@@ -74,6 +75,7 @@ class Claims:
         self._claimed[address] = claim
         claim.blocks.append(self._blocks[address])
         block = self._blocks[address][1]
-        if block.line not in self.examples:
+        if block.bytes > self._example_bytes.get(block.line, -1):
+            self._example_bytes[block.line] = block.bytes
             self.examples[block.line] = self._tensors.example(self._tensors.owner(value))
         return block

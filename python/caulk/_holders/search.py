@@ -14,7 +14,8 @@ from caulk._holders.grouping import Grouping
 from caulk._holders.links import Link, Links
 from caulk._holders.naming import GRADIENT, Namer
 from caulk._holders.objects import length
-from caulk._holders.roots import Root, Roots, backward_may_run
+from caulk._holders.roots import Root, Roots
+from caulk._holders.stillness import backward_held_off
 from caulk._holders.tensors import ARRAY, SAVED_TENSOR, TENSOR, Tensors
 from caulk._holders.values import Example, Holding, Mass, Trail
 from caulk._native import heap
@@ -58,9 +59,10 @@ def search(question: Question, seconds: float | None = None) -> Answer:
     if not can_search():
         return Answer(unclaimed=[(memory, b) for memory, blocks in question.blocks.items() for b in blocks])
     budget = Budget(search_seconds() if seconds is None else seconds)
-    tensors = Tensors(are_still=not backward_may_run())
-    with collector_paused(), tensors.plainly():
-        return _Search(question, budget, tensors).run()
+    with collector_paused(), backward_held_off() as are_still:
+        tensors = Tensors(are_still=are_still)
+        with tensors.plainly():
+            return _Search(question, budget, tensors).run()
 
 
 def weigh(earlier: Counts | None = None) -> tuple[Counts, list[Mass]]:

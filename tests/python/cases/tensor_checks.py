@@ -1,6 +1,7 @@
 """Searches among real tensors, and prints what each search found and what it disturbed."""
 
 import json
+import threading
 import warnings
 import weakref
 
@@ -11,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from caulk._diagnosis import Diagnoser
 from caulk._holders.search import Question, search
+from caulk._holders.stillness import backward_held_off
 from caulk._native import ledger
 
 ROWS = 1 << 16  # 256 KiB of float32.
@@ -133,6 +135,24 @@ def check_during_backward():
     Searching.apply(weight).backward()
     del other
     return answers[0].complete, len(answers[0].unclaimed)
+
+
+def check_backward_on_another_thread():
+    weight = torch.ones(1, requires_grad=True)
+    thread = threading.Thread(target=spread(weight).exp().sum().backward)
+    with backward_held_off() as are_still:
+        thread.start()
+        thread.join(0.3)
+        ran_meanwhile = weight.grad is not None
+    thread.join()
+    return are_still, ran_meanwhile, weight.grad is not None
+
+
+def check_example():
+    kept = [torch.zeros(rows) for rows in (1, ROWS, 2)]
+    answer = search(Question(blocks={"host": ledger.live_blocks("host")}), 30)
+    (line,) = (block.line for block in ledger.live_blocks("host") if block.address == kept[1].data_ptr())
+    return answer.examples[line].shape
 
 
 def check_hoard():

@@ -13,6 +13,7 @@ import weakref
 import numpy as np
 import pytest
 
+from caulk._holders.objects import frame_variables
 from caulk._holders.search import Question, search, weigh
 from caulk._native.ledger import Block
 
@@ -326,3 +327,25 @@ def test_a_search_leaves_pages_shared_with_a_forked_worker(batches):
     finally:
         os.write(writer, b".")
         os.waitpid(worker, 0)
+
+
+def test_a_tuple_that_is_still_being_built_is_neither_read_nor_kept(batches):
+    def arrays():
+        yield batches.one()
+        yield batches.one()
+        answers.append(batches.search())
+        yield from range(20)  # The tuple must be resized, which needs it to have one owner.
+
+    answers = []
+    assert len(tuple(arrays())) == 22
+    assert answers[0].complete and not answers[0].unclaimed
+
+
+def test_a_closed_generators_frame_has_no_variables(batches):
+    running = generator(batches.each_epoch())
+    next(running)
+    frame = running.gi_frame
+    assert [name for name, _ in frame_variables(frame)] == ["items"]
+    running.close()
+    frame.clear()
+    assert frame_variables(frame) == []

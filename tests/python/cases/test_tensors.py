@@ -39,5 +39,13 @@ def test_saved_tensors_are_not_read_while_a_backward_could_free_them(results):
     assert results["during_backward"] == [False, 1]
 
 
+def test_another_threads_backward_waits_until_the_search_is_over(results):
+    assert results["backward_on_another_thread"] == [True, False, True]
+
+
+def test_a_lines_example_is_its_largest_block(results):
+    assert results["example"] == [1 << 16]
+
+
 def test_what_fills_memory_within_one_epoch_is_named_but_loaded_data_is_not(results):
     assert results["hoard"] == [[], [["leak", "outputs[*]", "outputs.append(batch + 1)"]]]
