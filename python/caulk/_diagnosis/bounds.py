@@ -61,8 +61,20 @@ def _bounds(
             yield Bound(_number(use.key.right, use.source, settings), f"a ring, written at {where}")
         for source, test in _conditions(use, program):
             yield from _guarded_bounds(use, source, test, settings, where)
-        if use.action == "empty" and _repeats(use.source, use.node, program, _CALL_DEPTH):
+        is_emptied = use.action == "empty" and not _is_first_use(use)
+        if is_emptied and _repeats(use.source, use.node, program, _CALL_DEPTH):
             yield Bound(reason=f"emptied at {where}", only_in_windows=True)
+
+
+def _is_first_use(use: Use) -> bool:
+    """`if not hasattr(self, "x"): self.x = []` runs once, however often it is reached."""
+    around = next(use.source.ancestors(use.node))
+    match around.test if isinstance(around, ast.If) and use.node in around.body else None:
+        case ast.UnaryOp(ast.Not(), ast.Call(ast.Name("hasattr"))) | ast.Compare(_, [ast.NotIn()]):
+            return True
+        case ast.Compare(value, [ast.Is()], [ast.Constant(None)]):
+            return use.place.matches(value, use.source)
+    return False
 
 
 def _guarded_bounds(

@@ -96,8 +96,13 @@ class Fixer:
                 if self.holder.origin == "unnamed":
                     advice = "let the hook use a detached copy: it keeps its own tensor, and gc cannot tell"
                 return self._at_call("register_", self._registers_hook, advice)
+            case "tee":
+                advice = f"del {self._name()} once it is used: tee keeps all that one branch has yet to read"
+                return self._at_call("tee", lambda call: called_name(call) == "tee", advice)
             case "lru_cache":
                 return self._cache_fix()
+            case "callback" if fix := self._exit_handler_fix():
+                return fix
         store = self._store(mechanism)
         if store is None:
             return None
@@ -148,6 +153,7 @@ class Fixer:
         if self.of_tensors:
             harmless = _NUMBERS | ({"detach", "numpy"} if mechanism in ("saved", "graph") else set())
             stores = [use for use in stores if not _is_harmless(use.value, harmless)]
+        stores = stores or [use for use in self.uses if use.action == "call"]
         return self._only(stores, lambda use: Spot(use.source, use.node))
 
     def _only(self, found: Iterable[T], spot_of: Callable[[T], Spot]) -> T | None:
@@ -187,6 +193,24 @@ class Fixer:
         is_forward = any("forward" in step.name and step.name.endswith("_hooks") for step in steps)
         name = called_name(call)
         return bool(re.fullmatch(r"register_\w*hook", name)) and ("forward" in name) == is_forward
+
+    def _exit_handler_fix(self) -> Fix | None:
+        """Python cannot list its exit handlers, so the call must fit the kind of object that is kept."""
+        kept = self.holder.steps[0].text
+
+        def fits(call: ast.Call) -> bool:
+            if ast.unparse(call.func) != "atexit.register" or not call.args:
+                return False
+            forms = {"<method>": ast.Attribute, "<partial>": ast.Call, "<function>": ast.Lambda | ast.Name}
+            return len(call.args) > 1 if kept == "<tuple>" else isinstance(call.args[0], forms[kept])
+
+        calls = [
+            spot
+            for spot in self._calls("atexit", fits)
+            if _is_repeated(spot) or spot.source.class_of(spot.node)
+        ]
+        spot = self._only(calls, lambda spot: spot)
+        return spot.fix("register it once, or atexit.unregister() the one before") if spot else None
 
     def _cache_fix(self) -> Fix | None:
         container = self.holder.container
@@ -287,10 +311,26 @@ class Fixer:
         if definition := self._class_level_definition(last):
             return definition.fix(f"make {name} in __init__: every instance shares this one value")
         spot = Spot(store.source, store.node)
+        if store.action == "call" and "*" in last.text:
+            return spot.fix("use one name, or delete the earlier ones: each new name keeps its value")
+        if store.action == "call":
+            return spot.fix(f"each call adds to {store.place.name}: call it once, or undo the call before")
         if self.holder.growth == "chain":
             return spot.fix("drop the link to the entry before, or keep only the last few")
         if self.holder.container and self.holder.container.keys == "tensor":
             return spot.fix(f"key {name} by value and bound it: tensors hash by identity, so it never hits")
+        if (
+            any(step.value == "weakref.WeakKeyDictionary" for step in self.holder.steps)
+            and store.key
+            and store.value
+        ):
+            key = ast.unparse(store.key)
+            if any(_stores_whole(node, key) for node in store.source.live(store.value)):
+                return spot.fix(f"leave {key} out of the value: it keeps its own weak key alive")
+        if isinstance(store.node, ast.Call) and called_name(store.node) == "heappush":
+            return spot.fix(f"bound {name}: use heapq.heappushpop once it has enough entries")
+        if last.value == "builtins.tuple":
+            return spot.fix(f"keep only the last entries of {spell(self.holder.steps)} when it is rebuilt")
         if "Metric" in last.owners:
             return spot.fix(f"call {name}.reset() after each epoch")
         if store.action == "set":
@@ -350,6 +390,14 @@ def _creates_graph(call: ast.Call) -> bool:
     return called_name(call) == "backward" and any(
         getattr(flag, "value", True) is not False for flag in flags
     )
+
+
+def _stores_whole(node: ast.AST, name: str) -> bool:
+    """Whether a display holds `name` itself, and not one of its attributes."""
+    parts = (
+        ast.iter_child_nodes(node) if isinstance(node, ast.Dict | ast.Tuple | ast.List | ast.IfExp) else ()
+    )
+    return any(ast.unparse(part) == name for part in parts)
 
 
 def _is_harmless(value: ast.expr | None, methods: set[str]) -> bool:

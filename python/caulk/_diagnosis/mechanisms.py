@@ -11,6 +11,8 @@ Mechanism = Literal[
     "create_graph",  # `.grad` has a graph, which leads back to its tensor.
     "hook",  # Hooks are registered again and again.
     "cycle",  # `itertools.cycle`
+    "tee",  # One branch of `itertools.tee` is not read.
+    "callback",  # C code keeps a callable or its arguments.
     "lru_cache",
     "traceback",
     "ctx",  # An attribute of a custom function's context.
@@ -21,6 +23,7 @@ Mechanism = Literal[
     "collection",
 ]
 
+_CALLBACK_PARTS = ("<method>", "<function>", "<partial>", "<tuple>")
 _LEAST_VIEWED_BLOCK = 2048  # Below this, the rounding of blocks looks like a view.
 
 
@@ -38,12 +41,16 @@ def mechanism_of(holder: Holder, holding: Holding | None = None, *, is_growing: 
         return "hook"
     if "itertools.cycle" in classes:
         return "cycle"
+    if "itertools._tee" in classes:
+        return "tee"
     if "functools._lru_cache_wrapper" in classes:
         return "lru_cache"
     if "builtins.traceback" in classes:
         return "traceback"
     if holder.origin == "unnamed" and any("FunctionCtx" in step.owners for step in steps):
         return "ctx"
+    if holder.origin == "unnamed" and steps[0].text in _CALLBACK_PARTS:
+        return "callback"
     if holding and names[-1] == "grad_fn":
         return "saved" if holding.saved > 512 * max(len(holding.blocks), 1) else "graph"
     if is_growing:
@@ -80,6 +87,7 @@ def via(mechanism: Mechanism, holder: Holder) -> str | None:
     return {
         "create_graph": "a gradient whose graph leads back to it",
         "cycle": "where itertools.cycle saves all that it has yielded",
+        "tee": "a branch of itertools.tee that is not read",
         "lru_cache": "in its lru_cache",
         "traceback": "through the frames of a traceback",
         "saved": "through its autograd graph",

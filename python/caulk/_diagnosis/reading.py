@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from caulk._diagnosis.bounds import Bound, own_bound, written_bound
 from caulk._diagnosis.fixes import Fixer, closing_line
+from caulk._diagnosis.indirect import indirect_stores
 from caulk._diagnosis.mechanisms import Mechanism, is_written, mechanism_of, via
 from caulk._diagnosis.source import Loop, Program
 from caulk._diagnosis.uses import Use, place_of, uses_of
@@ -130,7 +131,7 @@ def _uses(holder: Holder, program: Program) -> tuple[list[Use], bool]:
         if any(use.action in ("add", "set", "accumulate") for use in uses):
             return uses, all(step.kind in ("key", "entry") for step in each[len(holder.steps) :])
         first = first or uses
-    return first, False
+    return first + indirect_stores(holder.steps, program), False
 
 
 def _carries(holder: Holder, uses: Sequence[Use]) -> bool:
@@ -140,14 +141,16 @@ def _carries(holder: Holder, uses: Sequence[Use]) -> bool:
 
 def _spelling(holder: Holder, mechanism: Mechanism, fix: Fix | None) -> str | None:
     steps = holder.steps + holder.tail
-    if mechanism in ("cycle", "lru_cache"):  # Their entries have no syntax.
+    if mechanism in ("cycle", "tee", "lru_cache"):  # Their entries have no syntax.
         steps = holder.steps
     if holder.origin == "unnamed" and mechanism == "cycle":
         return _cycle_call(fix)
     # Unless the path begins in the user's code, begin at the first thing on it that the user wrote.
     start = next((index for index, step in enumerate(steps) if is_written(step)), None)
+    if start is None and holder.origin == "unnamed":
+        return "atexit" if mechanism == "callback" and fix else None
     if start is None:
-        return None if holder.origin == "unnamed" else spell(steps)
+        return spell(steps)
     first = steps[start]
     if start == 0 or first.kind == "class attribute":
         return spell(steps)

@@ -12,13 +12,14 @@ Action = Literal[
     "add",  # `x.append(v)`
     "set",  # `x[k] = v`
     "accumulate",  # `x += v`, `x.add_(v)`, `x = f(x, v)`
+    "call",  # `owner.register(v)`, which stores into `x` out of sight.
     "bind",  # `x = v`
     "remove",  # `x.pop()`, `del x[k]`
     "trim",  # `x = x[-n:]`, `del x[:-n]`
     "empty",  # `x.clear()`, `x = []`, `x = 0`, `x = x.detach()`
 ]
 
-_ADDERS = {
+ADDERS = {
     *("append", "appendleft", "extend", "extendleft", "insert", "add", "update", "setdefault"),
     *("put", "put_nowait", "push", "submit", "apply_async"),
 }
@@ -200,7 +201,7 @@ def _call_action(call: ast.Call, place: Place, source: Source) -> Action | None:
         return "empty"
     if name in _REMOVERS or (name == "get" and not call.args):
         return "remove"
-    return "add" if name in _ADDERS else "accumulate" if _is_in_place(call) else None
+    return "add" if name in ADDERS else "accumulate" if _is_in_place(call) else None
 
 
 def _bind_action(value: ast.expr, place: Place, source: Source) -> Action:

@@ -46,10 +46,11 @@ def _settings(owner: object) -> dict[str, int]:
 
 
 def _keys(table: Any) -> Literal["plain", "tensor", "other"] | None:
-    if not is_a(table, dict):
+    if not is_a(table, dict) and not is_a(table, set):
         return None
-    parts = []
-    for key in list(itertools.islice(dict.__reversed__(table), 4)):
+    parts: list[object] = []
+    keys = dict.__reversed__(table) if is_a(table, dict) else set.__iter__(table)
+    for key in list(itertools.islice(keys, 4)):
         parts += tuple.__iter__(key) if is_a(key, tuple) else [key]
     kinds = {class_name(part) for part in parts} - {"torch.Size", "builtins.tuple"}
     if any(kind.endswith((".Tensor", ".Parameter")) for kind in kinds):

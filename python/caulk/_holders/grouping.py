@@ -13,9 +13,9 @@ from caulk._holders import containers, objects
 from caulk._holders.budget import Budget
 from caulk._holders.claims import Claim, Claims
 from caulk._holders.links import Link
-from caulk._holders.naming import ENTRY, GRAPH, Namer, Path, extend, generalised
+from caulk._holders.naming import ENTRY, GRAPH, UNSPOKEN, Namer, Path, extend, generalised
 from caulk._holders.tensors import Tensors
-from caulk._holders.values import AND_SO_ON, Container, Growth, Holder, Holding, Origin, Trail, spell
+from caulk._holders.values import AND_SO_ON, Container, Growth, Holder, Holding, Origin, Step, Trail, spell
 
 _MANY_EPOCHS = 3  # An entry may straddle two.
 _FEW_KEYS = 3  # More siblings than this are spelt `[*]`.
@@ -84,6 +84,9 @@ class Grouping:
 
         children = self._children.get(link, [])
         edges = [(child, *self._namer.edge(child)) for child in children[:: 1 + len(children) // 1024]]
+        if self._is_opaque_collection(link, [step for _, _, step in edges]):
+            self._file(link, path, list(children), len(children))
+            return []
         if any(step is None for _, _, step in edges):
             named = {child for child, _, step in edges if step is not None}
             inner = self._file_entries(link, path, [child for child in children if child not in named])
@@ -105,22 +108,29 @@ class Grouping:
         ages = self._ages[collection]
         # A record's few fields each lead on, even if all are of one age. A list's entries are alike.
         few = len(children) == 1 or (len(children) <= _FEW_ENTRIES and self._is_record(children[-1]))
-        inner, entries = [], []
+        inner: list[Link] = []
+        entries: list[Link] = []
         for child in children:
             is_inner = self._ages[child].bit_count() >= _MANY_EPOCHS or (few and self._ages[child] == ages)
             (inner if is_inner else entries).append(child)
         if entries:
-            group = self._group(collection, path, "collection")
-            if group.container is None:
-                group.container = containers.describe(
-                    collection, self._namer.edge(collection)[0], len(children)
-                )
-            while entries:
-                link = entries.pop()
-                entries += self._children.get(link, ())
-                if claim := self._claims.get(link):
-                    group.claims.append(claim)
+            self._file(collection, path, entries, len(children))
         return inner
+
+    def _file(self, collection: Link, path: Path, entries: list[Link], filled: int) -> None:
+        group = self._group(collection, path, "collection")
+        if group.container is None:
+            group.container = containers.describe(collection, self._namer.edge(collection)[0], filled)
+        while entries:
+            link = entries.pop()
+            entries += self._children.get(link, ())
+            if claim := self._claims.get(link):
+                group.claims.append(claim)
+
+    def _is_opaque_collection(self, link: Link, steps: list[Step | None]) -> bool:
+        """A container written in C has no length to ask for, but holds nameless values from many epochs."""
+        is_nameless = len(steps) > _FEW_KEYS and all(step is UNSPOKEN for step in steps)
+        return is_nameless and self._ages[link].bit_count() >= _MANY_EPOCHS
 
     def _is_record(self, field: Link) -> bool:
         assert field.parent is not None

@@ -69,5 +69,7 @@ class Links:
         if number >= 0:
             start = self._starts[number]
             return start if isinstance(start, Link) else Link(value, None, start)
-        text = f"<{class_member(type(value), '__name__')}>"
+        # The walk gives an empty list in place of a tuple that C code may still be filling.
+        kind = tuple if type(value) is list and not value else type(value)
+        text = f"<{class_member(kind, '__name__')}>"
         return Link(value, None, Root(text, "garbage" if number == heap.GARBAGE else "unnamed"))

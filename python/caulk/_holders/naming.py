@@ -6,6 +6,7 @@ module's `_buffers`. So each object is first looked for among the named members 
 
 import gc
 import re
+import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -185,6 +186,8 @@ def _instance_members(owner: Any) -> Members:
                 yield from _named(dict(dict.items(attributes[table])), attribute)
     if "TensorBase" in owners:
         yield from _custom_node(owner)
+    if is_a(owner, threading.local):
+        yield from _thread_members(owner, attribute)
 
 
 def _declared_members(owner: Any, cls: type) -> dict[str, object]:
@@ -209,6 +212,15 @@ def _custom_node(tensor: object) -> Members:
     for value in gc.get_referents(tensor):
         if "FunctionCtx" in objects.class_names(type(value)):
             yield value, GRAPH
+
+
+def _thread_members(local: object, attribute: Step) -> Members:
+    """A thread-local object has a table of dictionaries, one for each thread."""
+    for table in gc.get_referents(local):
+        for attributes in list(table.values()) if type(table) is dict else ():
+            if type(attributes) is dict:
+                yield attributes, UNSPOKEN
+                yield from _named(attributes.copy(), attribute)
 
 
 def _named(table: dict[Any, Any], like: Step) -> Members:
