@@ -56,13 +56,13 @@ test-install: $(INSTALLED) library
 	$(BIN)/python -m pytest -q -p no:cacheprovider tests/python/install
 
 $(TORCH_TESTS): test-torch-%: build/torch-%/installed library
-	.ci/test-torch build/torch-$*
+	.ci/test-torch build/torch-$* $(if $(filter $*,$(TORCH)),,-m 'not any_torch')
 
 test-matrix: $(UV) library
 	UV=$(UV) .ci/test-matrix $(ONLY)
 
 soak: $(INSTALLED) library
-	PROPTEST_CASES=20000 cargo test --locked --test pool
+	PROPTEST_CASES=20000 cargo test --locked --test pool --test trace
 	$(BIN)/python -m pytest -q -p no:cacheprovider --soak --durations=0 -rP
 
 bench: $(INSTALLED) library

@@ -9,6 +9,7 @@
 //! | [`torch`] | All that knows PyTorch's private symbols |
 //! | [`heap`] | A read-only walk of the Python heap, for the search for holders |
 //! | [`allocator`] | One process's state: joins pool, sites and ledger |
+//! | [`trace`] | Recording, reading and replaying allocation traces |
 //! | [`report`] | The report file, and what is printed where there is no Python |
 //! | [`pool`], [`sites`], [`ledger`] | Where a block goes, who asked for it, and what survives |
 //! | [`driver`] | The calls that the pool needs from a GPU |
@@ -27,4 +28,5 @@ pub mod report;
 pub mod settings;
 pub mod sites;
 pub mod torch;
+pub mod trace;
 pub mod types;

@@ -16,6 +16,8 @@ pub struct Settings {
     pub sites: bool,
     /// `CAULK_ALIAS`: whether a page may stay mapped at several addresses.
     pub alias: bool,
+    /// `CAULK_TRACE`: whether allocations are written to a trace file.
+    pub trace: bool,
 }
 
 pub fn settings() -> &'static Settings {
@@ -28,6 +30,7 @@ pub fn settings() -> &'static Settings {
                 .into(),
             sites: switch("CAULK_SITES", true),
             alias: switch("CAULK_ALIAS", true),
+            trace: switch("CAULK_TRACE", false),
         }
     });
     &SETTINGS

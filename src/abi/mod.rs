@@ -8,3 +8,4 @@ pub mod heap;
 pub mod memory;
 pub mod pytorch;
 pub mod sites;
+pub mod trace;

@@ -6,7 +6,8 @@ use std::ffi::{c_char, c_int};
 use super::guard::{guarded, json};
 use crate::allocator::{accounts, usage};
 use crate::torch::{pluggable, watch};
-use crate::types::{Address, Device, Memory, SiteId};
+use crate::trace::record;
+use crate::types::{Address, Device, Memory, SiteId, Stream};
 
 /// Returns JSON: null, or why the loaded torch cannot run on the pool.
 #[unsafe(no_mangle)]
@@ -56,6 +57,7 @@ pub unsafe extern "C" fn caulk_private_adopt(
             // SAFETY: the caller vouches for the array.
             let [address, bytes] = unsafe { *blocks.add(index) };
             accounts::enter(Memory::Cuda(device), Address(address), bytes, bytes, SiteId::UNKNOWN);
+            record::allocated(Memory::Cuda(device), Address(address), bytes, || Stream::DEFAULT);
         }
     });
 }

@@ -18,7 +18,8 @@ use crate::ledger::{Birth, Ledger};
 use crate::message::say;
 use crate::pool::Pool;
 use crate::sites;
-use crate::types::{Address, Device, Memory, SiteId, Tally};
+use crate::trace::record;
+use crate::types::{Address, Device, Memory, SiteId, Stream, Tally};
 
 pub(super) type DevicePool = Pool<Cuda, Birth>;
 
@@ -146,6 +147,7 @@ fn recover(memory: Memory, mut account: MutexGuard<'static, Account>) -> MutexGu
 #[inline]
 pub fn allocated(memory: Memory, address: Address, bytes: u64) {
     enter(memory, address, bytes, bytes, sites::current());
+    record::allocated(memory, address, bytes, || Stream::DEFAULT);
 }
 
 /// Records a foreign block of `bytes`, of which `requested` were asked for.
@@ -166,6 +168,7 @@ pub fn enter(memory: Memory, address: Address, bytes: u64, requested: u64, site:
 /// Records the free of a foreign block and gives its size. One from before the hooks is ignored.
 #[inline]
 pub fn freed(memory: Memory, address: Address) -> Option<u64> {
+    record::freeing(memory, address);
     let account = &mut *lock(memory);
     let block = account.foreign.remove(&address)?;
     account.forget(memory, &block);

@@ -11,6 +11,7 @@ use crate::message::say;
 use crate::pool::{Config, Pool, Refusal, Wait};
 use crate::settings::settings;
 use crate::sites;
+use crate::trace::record;
 use crate::types::{Address, Device, MIB, Memory, SiteId, Stream};
 
 /// Other threads may free all the while, so that there is always something more to wait for.
@@ -20,21 +21,21 @@ const MOST_WAITS: usize = 16;
 #[inline(always)]
 pub fn allocate(device: Device, bytes: u64, stream: Stream) -> Result<Address, AllocError> {
     let request = Request { device, bytes, stream: canonical(stream), site: sites::current() };
-    let refusal = match request.place(&mut lock(device)) {
-        Some(Ok(address)) => return Ok(address),
-        Some(Err(refusal)) => Some(refusal),
-        None => None,
+    let placed = request.place(&mut lock(device));
+    let address = match placed {
+        Some(Ok(address)) => address,
+        Some(Err(Refusal::Driver(error))) => return Err(error.into()),
+        _ => request.place_patiently()?,
     };
-    match refusal {
-        Some(Refusal::Driver(error)) => Err(error.into()),
-        _ => request.place_patiently(),
-    }
+    record::allocated(Memory::Cuda(device), address, bytes, || request.stream);
+    Ok(address)
 }
 
 /// Frees a pooled block, and gives its device and size. `None` means that no live block starts there.
 #[inline]
 pub fn free(address: Address) -> Option<(Device, u64)> {
     let device = cuda::owner_of(address)?;
+    record::freeing(Memory::Cuda(device), address);
     let account = &mut *lock(device);
     // The blocks of an abandoned pool are left alone.
     let Some(pool) = account.pool_mut() else { return Some((device, 0)) };
@@ -53,6 +54,7 @@ pub fn owns(address: Address) -> bool {
 /// Notes that `stream` also uses the block that holds `address`. Foreign addresses are ignored.
 pub fn record_stream(address: Address, stream: Stream, stream_device: Option<Device>) {
     let Some(device) = cuda::owner_of(address) else { return };
+    record::shared(device, address, canonical(stream));
     if let Some(pool) = lock(device).pool_mut() {
         let stream_device = stream_device.or_else(|| Context::of(device).ok()?.device_of(stream));
         let user = DeviceStream { device: stream_device.unwrap_or(device), stream: canonical(stream) };

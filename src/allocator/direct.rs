@@ -9,6 +9,7 @@ use crate::driver::DriverError;
 use crate::driver::cuda::Context;
 use crate::fork::ForkLock;
 use crate::sites;
+use crate::trace::record;
 use crate::types::{Address, BLOCK_ALIGNMENT, Device, Memory, Stream};
 
 struct Block {
@@ -31,6 +32,7 @@ pub fn allocate(device: Device, bytes: u64) -> Result<Address, AllocError> {
     IS_USED.store(true, Relaxed);
     BLOCKS.lock().insert(address, Block { device, size, other_users: Vec::new() });
     accounts::enter(Memory::Cuda(device), address, size, bytes, sites::current());
+    record::allocated(Memory::Cuda(device), address, bytes, || Stream::DEFAULT);
     accounts::update_foreign_reserved(device, |reserved| reserved + size);
     Ok(address)
 }

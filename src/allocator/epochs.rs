@@ -14,6 +14,7 @@ use crate::ledger::{Ledger, LineFigures, Moment, Statement, Trends};
 use crate::message::say;
 use crate::report::{self, EpochReport, Finding, Usage};
 use crate::sites;
+use crate::trace::record;
 use crate::types::{Epoch, LineId, Memory};
 
 #[derive(Default)]
@@ -36,6 +37,7 @@ struct Summary {
 /// Ends the open epoch, in which `length` work was done. `is_final` marks the one that exit ends.
 pub fn close(length: f64, is_final: bool) -> EpochReport {
     let length = if length.is_finite() && length > 0.0 { length } else { 1.0 };
+    record::flush();
     let (epoch, summaries) = summarise(Ledger::close);
     {
         let history = &mut *HISTORY.lock();

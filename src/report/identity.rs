@@ -40,7 +40,7 @@ pub fn set_mode(mode: String) {
 }
 
 /// Until the Python package says otherwise, the library was loaded to place blocks.
-pub(super) fn mode() -> String {
+pub fn mode() -> String {
     MODE.lock().as_deref().unwrap_or("pool").to_owned()
 }
 

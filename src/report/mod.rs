@@ -6,4 +6,4 @@ mod identity;
 pub mod text;
 
 pub use epoch::{EpochReport, Finding, LineUsage, TrendRow, Usage};
-pub use identity::{Identity, identity, set_mode};
+pub use identity::{Identity, identity, mode, set_mode};

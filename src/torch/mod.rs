@@ -6,4 +6,5 @@ pub mod hooks;
 pub mod host;
 pub mod pluggable;
 pub mod profiler;
+mod streams;
 pub mod watch;

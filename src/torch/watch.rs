@@ -14,8 +14,10 @@ use super::c10::errors::{ERROR_CONSTRUCTOR, quietly};
 use super::c10::native::Native;
 use super::c10::{CppString, LIBC10, Object, PoolId, TorchDevice, Unsupported, pointer, symbol};
 use super::profiler::{self, Profiler};
+use super::streams;
 use crate::allocator::{accounts, epochs};
-use crate::types::{Address, Device, Memory};
+use crate::trace::record;
+use crate::types::{Address, Device, Memory, Stream};
 use crate::{linker, sites};
 
 const CALLER: &str = "libc10_cuda.so";
@@ -44,6 +46,9 @@ pub(super) fn follow_blocks() -> Result<&'static Profiler, Unsupported> {
         let _ =
             unsafe { linker::redirect(CALLER, profiler::OUT_OF_MEMORY, on_refusal as *const () as usize) };
         follow_empty_cache();
+        if record::is_on() {
+            streams::follow();
+        }
         Ok(())
     })?;
     Ok(profiler)
@@ -57,12 +62,15 @@ unsafe extern "C-unwind" fn on_usage(
     torch_device: TorchDevice,
 ) {
     if let Some(device) = torch_device.as_cuda() {
+        let stream = if change > 0 && record::is_on() { streams::current(device) } else { Stream::DEFAULT };
         quietly(|| {
             set_reserved(device, reserved);
             let (memory, address) = (Memory::Cuda(device), Address(block as u64));
             if change > 0 {
                 let bytes = change.unsigned_abs();
-                accounts::enter(memory, address, bytes, REQUESTED.get().unwrap_or(bytes), sites::current());
+                let requested = REQUESTED.get().unwrap_or(bytes);
+                accounts::enter(memory, address, bytes, requested, sites::current());
+                record::allocated(memory, address, requested, || stream);
             } else {
                 accounts::freed(memory, address);
             }

@@ -1,4 +1,4 @@
-// Reads an uncompressed allocation trace; the format is in benches/workloads/README.md.
+// Reads an uncompressed allocation trace; the format is in docs/replay.md.
 #pragma once
 #include <cstdint>
 #include <cstdio>

@@ -14,6 +14,7 @@ COMMANDS = [
     "run",
     "doctor",
     "report",
+    "replay",
     "selftest",
 ]
 

@@ -12,6 +12,7 @@ use crate::fork::ForkLock;
 use crate::report::text::{Amount, place, place_and_source};
 use crate::report::{self, LineUsage, Usage};
 use crate::sites::{self, Origin, Site};
+use crate::trace::record;
 use crate::types::{Device, Memory};
 
 const SHOWN_LINES: usize = 5;
@@ -32,6 +33,7 @@ pub fn publish(notes: Notes) {
 
 /// Appends the `oom` record, and returns the lines that follow PyTorch's first sentence.
 pub fn out_of_memory(device: Device, requested: u64) -> String {
+    record::refused(device, requested);
     let memory = Memory::Cuda(device);
     let site = sites::describe(sites::current());
     let epoch = epochs::open();
