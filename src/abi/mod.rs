@@ -7,5 +7,6 @@ pub mod guard;
 pub mod heap;
 pub mod memory;
 pub mod pytorch;
+pub mod reports;
 pub mod sites;
 pub mod trace;

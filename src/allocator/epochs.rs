@@ -10,12 +10,12 @@ use serde_json::json;
 use super::accounts::{self, LiveBlock};
 pub use super::out_of_memory::out_of_memory;
 use crate::fork::ForkLock;
-use crate::ledger::{Ledger, LineFigures, Moment, Statement, Trends};
+use crate::ledger::{Figures, Ledger, LineFigures, Moment, Statement, Trends};
 use crate::message::say;
 use crate::report::{self, EpochReport, Finding, Usage};
 use crate::sites;
 use crate::trace::record;
-use crate::types::{Epoch, LineId, Memory};
+use crate::types::{Epoch, LineId, Memory, SiteId};
 
 #[derive(Default)]
 struct History {
@@ -32,6 +32,7 @@ struct Summary {
     peak: u64,
     reserved: u64,
     lines: Vec<(LineId, LineFigures)>,
+    sites: Vec<(SiteId, Figures)>,
 }
 
 /// Ends the open epoch, in which `length` work was done. `is_final` marks the one that exit ends.
@@ -124,6 +125,7 @@ fn summarise(read: impl Fn(&mut Ledger) -> Statement) -> (Epoch, Vec<Summary>) {
         peak: statement.peak,
         reserved,
         lines: statement.by_line(&line_of),
+        sites: statement.sites,
     };
     (epoch, statements.into_iter().map(summary).collect())
 }
@@ -131,10 +133,8 @@ fn summarise(read: impl Fn(&mut Ledger) -> Statement) -> (Epoch, Vec<Summary>) {
 fn usage(summaries: &[Summary]) -> BTreeMap<Memory, Usage> {
     let usage = |summary: &Summary| {
         let trends = HISTORY.lock().trends.get(&summary.memory).map(|trends| trends.standing().to_vec());
-        (
-            summary.memory,
-            Usage::new(summary.peak, summary.reserved, &summary.lines, &trends.unwrap_or_default()),
-        )
+        let usage = Usage::new(summary.peak, summary.reserved, &summary.lines, &trends.unwrap_or_default());
+        (summary.memory, usage.with_sites(&summary.sites))
     };
     summaries.iter().map(usage).collect()
 }

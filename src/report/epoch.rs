@@ -1,7 +1,7 @@
 //! An epoch as a plain value. The Python package reads these fields by name.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use serde::Serialize;
@@ -12,6 +12,8 @@ use crate::types::{Epoch, LineId, Memory, SiteId};
 
 /// Lines listed for each of the three orders. The rest are in the totals.
 const LEADING_LINES: usize = 12;
+/// Sites listed for each of two orders.
+const LEADING_SITES: usize = 128;
 /// A leak on more lines than this is listed by its fastest.
 const LEADING_TRENDS: usize = 500;
 
@@ -33,7 +35,13 @@ pub struct Usage {
     /// Those that lead by live bytes, by change or at the peak. Most live bytes first.
     pub lines: Vec<LineUsage>,
     pub trends: Vec<TrendRow>,
+    /// Those that lead by live bytes or at the peak.
+    pub sites: Vec<SiteRow>,
 }
+
+/// A site, its bytes and blocks at the peak, and its live bytes and blocks.
+#[derive(Debug, Serialize)]
+pub struct SiteRow(SiteId, u64, u64, u64, u64);
 
 #[derive(Debug, Serialize)]
 pub struct LineUsage {
@@ -103,14 +111,35 @@ impl Usage {
             change: totals().map(Figures::change).sum(),
             peak,
             reserved,
-            lines: leading(lines).into_iter().map(|index| LineUsage::new(&lines[index])).collect(),
+            lines: leading_lines(lines).into_iter().map(|index| LineUsage::new(&lines[index])).collect(),
             trends: trends.iter().take(LEADING_TRENDS).map(TrendRow::new).collect(),
+            sites: Vec::new(),
         }
+    }
+
+    pub fn with_sites(self, sites: &[(SiteId, Figures)]) -> Self {
+        let by_live = heaviest(sites.iter().map(|(_, figures)| figures.live.bytes), LEADING_SITES);
+        let by_peak = heaviest(sites.iter().map(|(_, figures)| figures.at_peak.bytes), LEADING_SITES);
+        let row = |index: usize| {
+            let (site, Figures { at_peak, live, .. }) = sites[index];
+            SiteRow(site, at_peak.bytes, at_peak.count, live.bytes, live.count)
+        };
+        Self { sites: BTreeSet::from_iter(by_live.chain(by_peak)).into_iter().map(row).collect(), ..self }
     }
 }
 
+/// The indices of the largest weights above zero, in no order.
+fn heaviest(weights: impl Iterator<Item = u64>, most: usize) -> impl Iterator<Item = usize> {
+    let mut ranked: Vec<_> =
+        weights.map(Reverse).zip(0..).filter(|&(Reverse(weight), _)| weight > 0).collect();
+    if ranked.len() > most {
+        ranked.select_nth_unstable(most);
+    }
+    ranked.into_iter().take(most).map(|(_, index)| index)
+}
+
 /// The indices of the lines worth listing, most live bytes first.
-fn leading(lines: &[(LineId, LineFigures)]) -> Vec<usize> {
+fn leading_lines(lines: &[(LineId, LineFigures)]) -> Vec<usize> {
     let orders: [fn(&Figures) -> u64; 3] = [
         |figures| figures.live.bytes,
         |figures| figures.change().unsigned_abs(),
@@ -118,12 +147,7 @@ fn leading(lines: &[(LineId, LineFigures)]) -> Vec<usize> {
     ];
     let mut chosen = Vec::new();
     for weight in orders {
-        let weights = lines.iter().map(|(_, figures)| Reverse(weight(&figures.total)));
-        let mut ranked: Vec<_> = weights.zip(0_usize..).filter(|&(Reverse(weight), _)| weight > 0).collect();
-        if ranked.len() > LEADING_LINES {
-            ranked.select_nth_unstable(LEADING_LINES);
-        }
-        chosen.extend(ranked.into_iter().take(LEADING_LINES).map(|(_, index)| index));
+        chosen.extend(heaviest(lines.iter().map(|(_, figures)| weight(&figures.total)), LEADING_LINES));
     }
     chosen.sort_unstable_by_key(|&index| (Reverse(lines[index].1.total.live.bytes), index));
     chosen.dedup();

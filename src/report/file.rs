@@ -13,7 +13,7 @@ use serde_json::{Map, Value, json};
 use super::identity::{identity, mode, now};
 use crate::say_once;
 
-const FORMAT: u32 = 1;
+pub(super) const FORMAT: u32 = 1;
 
 /// Appends a record, with the fields that every record has, and says whether that worked.
 pub fn append(record: &impl Serialize) -> bool {

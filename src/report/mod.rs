@@ -3,6 +3,8 @@
 mod epoch;
 pub mod file;
 mod identity;
+pub mod stacks;
+pub mod survey;
 pub mod text;
 
 pub use epoch::{EpochReport, Finding, LineUsage, TrendRow, Usage};

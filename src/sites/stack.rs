@@ -19,6 +19,12 @@ pub struct Frame {
     pub(super) role: Role,
 }
 
+impl Frame {
+    pub fn is_user(&self) -> bool {
+        self.role == Role::User
+    }
+}
+
 /// What was running beneath the user's line.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize)]
 #[serde(rename_all = "lowercase")]

@@ -10,6 +10,7 @@ from caulk._monitor import collector, exceptions, standing, usage
 from caulk._monitor.announcer import Announcer
 from caulk._monitor.epochs.spans import Span, Spans
 from caulk._monitor.forecast import with_forecasts
+from caulk._monitor.profiles import Profiles
 from caulk._monitor.unexplained import Unexplained
 from caulk._monitor.workers.crews import Crew, Crews
 from caulk._monitor.workers.findings import WorkerFindings
@@ -35,6 +36,7 @@ class Reporter:
         self._workers = WorkerFindings()
         self._unexplained = Unexplained()
         self._announcer = Announcer()
+        self._profiles = Profiles()
         self._sample: ProcessSample | None = None
         self._unsampled_length = 0.0
         self._diagnosed: Sequence[Finding] = ()  # Before any was held back.
@@ -66,6 +68,7 @@ class Reporter:
                 process=usage.of_process(sample),
                 findings=tuple(sorted(findings, key=text.urgency)),
                 withdrawn=tuple(finding.id for finding in self.findings if finding.id not in ids),
+                profile=self._profiles.if_due(epoch, span),
             )
             self.findings, self.unit = record.findings, record.unit
             self.write(record)
@@ -109,7 +112,8 @@ class Reporter:
 
     def exit(self, spans: Spans, *, has_worked: bool) -> None:
         """A process that only launched others, or never got to work, leaves no file."""
-        memories = usage.with_earlier_peaks(usage.of_memories(ledger.open_epoch()), self._run_usage)
+        epoch = ledger.open_epoch()
+        memories = usage.with_earlier_peaks(usage.of_memories(epoch), self._run_usage)
         used_device = any(is_device(memory) and figures.peak for memory, figures in memories.items())
         if has_worked or used_device or os.path.exists(ledger.identity().path):
             record = ExitRecord(
@@ -119,6 +123,7 @@ class Reporter:
                 exception=exceptions.uncaught_exception(),
                 usage=memories,
                 findings=self.findings,
+                profile=self._profiles.at_exit(epoch),
             )
             self.write(record)
 
@@ -126,8 +131,8 @@ class Reporter:
         memories = usage.of_memories(epoch)
         if span.is_final:
             for memory, figures in memories.items():
-                live = max(figures.live, self._last_live.get(memory, 0))
-                memories[memory] = replace(figures, live=live)
+                if (live := self._last_live.get(memory, 0)) > figures.live:
+                    memories[memory] = replace(figures, live=live, live_sites=())
         self._last_live = {memory: figures.live for memory, figures in memories.items() if span.is_window}
         self._run_usage = usage.with_earlier_peaks(memories, self._run_usage)
         since_epoch = usage.with_earlier_peaks(memories, self._windows_usage)

@@ -3,6 +3,7 @@
 import linecache
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 
 from caulk._native import ledger
 from caulk._process.sample import ProcessSample, private_total
@@ -12,7 +13,7 @@ from caulk._report.records import ProcessUsage, Usage, WorkerUsage
 _MOST_SITES = 8
 _SMALLEST_SHARE = 0.02
 _SMALLEST_BYTES = 32 * 1024
-_ORIGINS = {"backward": "in backward", "optimizer": "by the optimizer", "import": "by an import"}
+ORIGIN_NOTES = {"backward": "in backward", "optimizer": "by the optimizer", "import": "by an import"}
 
 
 def of_memories(epoch: ledger.Epoch) -> dict[str, Usage]:
@@ -21,7 +22,8 @@ def of_memories(epoch: ledger.Epoch) -> dict[str, Usage]:
             live=usage.live,
             peak=usage.peak,
             reserved=usage.reserved,
-            peak_sites=_largest(usage.lines, usage.peak, lambda line: (line.at_peak, line.at_peak_blocks)),
+            peak_sites=_largest(usage.lines, lambda line: (line.at_peak, line.at_peak_blocks)),
+            live_sites=_largest(usage.lines, lambda line: (line.live, line.blocks)),
         )
         for memory, usage in epoch.usage.items()
     }
@@ -45,7 +47,8 @@ def of_process(sample: ProcessSample) -> ProcessUsage:
 def live_sites(usages: Iterable[ledger.Usage], whole: int) -> tuple[Site, ...]:
     """The lines that have a noticeable part of `whole` live in these memories."""
     lines = [line for usage in usages for line in usage.lines]
-    return _largest(lines, whole, lambda line: (line.live, line.blocks))
+    largest = _largest(lines, lambda line: (line.live, line.blocks))
+    return tuple(site for site in largest if site.bytes >= _SMALLEST_SHARE * whole)
 
 
 def with_earlier_peaks(later: Mapping[str, Usage], earlier: Mapping[str, Usage]) -> dict[str, Usage]:
@@ -54,32 +57,32 @@ def with_earlier_peaks(later: Mapping[str, Usage], earlier: Mapping[str, Usage])
     for memory, before in earlier.items():
         now = later.get(memory)
         if now is not None and before.peak > now.peak:
-            merged[memory] = Usage(
-                live=now.live, peak=before.peak, reserved=now.reserved, peak_sites=before.peak_sites
-            )
+            merged[memory] = replace(now, peak=before.peak, peak_sites=before.peak_sites)
     return merged
 
 
+def source_line(file: str, line: int) -> str | None:
+    with suppress(SyntaxError, ValueError):  # A file that is not in the encoding that it claims.
+        return linecache.getline(file, line).strip() or None
+    return None
+
+
 def _largest(
-    lines: Iterable[ledger.LineUsage], whole: int, figures: Callable[[ledger.LineUsage], tuple[int, int]]
+    lines: Iterable[ledger.LineUsage], figures: Callable[[ledger.LineUsage], tuple[int, int]]
 ) -> tuple[Site, ...]:
-    least = max(_SMALLEST_SHARE * whole, _SMALLEST_BYTES)
-    noticeable = (line for line in lines if figures(line)[0] > least)
+    noticeable = (line for line in lines if figures(line)[0] > _SMALLEST_BYTES)
     leading = sorted(noticeable, key=figures, reverse=True)[:_MOST_SITES]
     return tuple(_site(line.line, *figures(line)) for line in leading)
 
 
 def _site(line: ledger.Line, size: int, blocks: int) -> Site:
     frame = line.frame or ledger.Frame("(no stack)", 0, "")
-    source = None
-    with suppress(SyntaxError, ValueError):  # A file that is not in the encoding that it claims.
-        source = linecache.getline(frame.file, frame.line).strip() if line.frame else None
     return Site(
         file=frame.file,
         line=frame.line,
         function=frame.function,
         bytes=size,
         blocks=blocks,
-        source=source or None,
-        note=_ORIGINS.get(line.origin),
+        source=source_line(frame.file, frame.line) if line.frame else None,
+        note=ORIGIN_NOTES.get(line.origin),
     )

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import chain
 
 from caulk._message import say
-from caulk._monitor import usage
+from caulk._monitor import profiles, usage
 from caulk._monitor.handover import Handover
 from caulk._monitor.reporter import Reporter
 from caulk._native import ledger
@@ -165,6 +165,7 @@ class Watchdog:
             process=usage.of_process(sample),
             sites=usage.live_sites(counted, whole),
             findings=_most_urgent(findings),
+            profile=profiles.of(epoch, "the warning"),
         )
 
 

@@ -109,6 +109,8 @@ class Usage:
     """The leading lines by `live`, by size of `change` and by `at_peak`; most live bytes first."""
     trends: tuple[Trend, ...]
     """All that stand, fastest first. Empty unless together they are large enough to report."""
+    sites: Sequence[Sequence[int]]
+    """The leading sites: each one's id, bytes and blocks at the peak, and live bytes and blocks."""
 
 
 @dataclass(frozen=True)
@@ -127,6 +129,13 @@ class Block(NamedTuple):
     site: int
     line: int
     epoch: int
+
+
+class Stacks(NamedTuple):
+    frames: list[tuple[str, int, str, bool]]
+    """File, line, function, and whether it is the user's own code."""
+    stacks: list[tuple[list[int], Origin]]
+    """Indices into `frames`, innermost first."""
 
 
 @dataclass(frozen=True)
@@ -180,6 +189,11 @@ def sites(ids: Iterable[int]) -> list[Site]:
 
 def site(site_id: int) -> Site:
     return sites([site_id])[0]
+
+
+def stacks(ids: Iterable[int]) -> Stacks:
+    """The stack of each site. For many sites this is far cheaper than `sites`."""
+    return Stacks(**_ask("caulk_private_stacks", list(ids)))
 
 
 def current_site() -> Site:

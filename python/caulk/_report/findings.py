@@ -7,6 +7,7 @@ Verdict = Literal["leak", "growing", "filling", "garbage", "held"]
 
 # Most urgent first.
 VERDICTS: tuple[Verdict, ...] = ("leak", "growing", "held", "garbage", "filling")
+UNBOUNDED: tuple[Verdict, ...] = ("leak", "growing")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,19 +1,19 @@
-"""Reads report files. What this version does not know is skipped, and what is damaged is named."""
+"""Reads one report file. What this version does not know is skipped, and what is damaged is named."""
 
-import dataclasses
-import functools
-import json
-import types
-import typing
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import os
+import threading
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from caulk._native.survey import Limits, Survey, survey
+from caulk._report.decoding import TOO_LONG, decode, json_object, weight
 from caulk._report.findings import VERDICTS
 from caulk._report.records import FORMAT, EpochRecord, ExitRecord, OutOfMemoryRecord, Record, WarningRecord
 from caulk._report.units import plural
 
+_HEAVIEST_FILE = 256 << 20
+_MOST_COMPLAINTS = 5
 _KINDS: dict[str, type[Record]] = {
     "epoch": EpochRecord,
     "warning": WarningRecord,
@@ -22,123 +22,93 @@ _KINDS: dict[str, type[Record]] = {
 }
 
 
-class ReportError(Exception):
-    """There is no report to read. The message says why."""
-
-
 @dataclass(frozen=True, kw_only=True)
-class Origin:
-    """The process that wrote a file."""
-
-    run: str
-    host: str = ""
-    rank: int = 0
-    pid: int = 0
-    mode: str = ""
+class _Stamp:
+    time: float | None = None
 
 
-@dataclass(frozen=True)
-class ReportFile:
-    path: Path
-    origin: Origin
+@dataclass
+class Contents:
+    """The records that were picked, in order, and what is known of the rest."""
+
+    survey: Survey
+    records: list[Record] = field(default_factory=list)
+    last_time: float | None = None
+    complaints: list[str] = field(default_factory=list)
 
 
-def latest_run(path: Path, complain: Callable[[str], None]) -> list[ReportFile]:
-    """The files of the run that wrote last under a folder, by rank. A file stands for itself."""
-    if not path.exists():
-        raise ReportError(f"{path}: no such file or folder")
-    paths = [each for each in path.rglob("*.jsonl") if each.is_file()] if path.is_dir() else [path]
-    files = [ReportFile(each, origin) for each in paths if (origin := _origin(each, complain))]
-    if not files:
-        raise ReportError(f"{path}: no caulk report here; run the job with CAULK=1, and CAULK_DIR={path}")
-    run = max(files, key=lambda file: file.path.stat().st_mtime_ns).origin.run
-    if earlier := len({file.origin.run for file in files}) - 1:
-        complain(f"{path} also has {plural(earlier, 'earlier run')}; name a file to read one")
-    chosen = (file for file in files if file.origin.run == run)
-    return sorted(chosen, key=lambda file: (file.origin.rank, file.origin.host, file.origin.pid))
+# Decoding needs the GIL anyway. One file at a time, its passing need of memory is not multiplied.
+_decoding = threading.Lock()
 
 
-def records(path: Path, complain: Callable[[str], None]) -> Iterator[Record]:
-    for number, fields in _objects(path, complain):
-        kind = _KINDS.get(str(fields.get("kind")))
-        if kind is None:
-            continue
-        findings = fields.get("findings")
-        if isinstance(findings, list):
-            fields["findings"] = [each for each in findings if not _has_unknown_verdict(each)]
+def read(path: Path, limits: Limits) -> Contents:
+    """With no profiles allowed, no stacks are read at all: they are most of the work."""
+    with path.open("rb", buffering=0) as file:
+        contents = Contents(survey(file.fileno(), limits))
+        with _decoding:
+            problems = _decode_picked(file.fileno(), contents, limits)
+    contents.complaints += [f"{path}:{number}: {words}" for number, words in problems[:_MOST_COMPLAINTS]]
+    if more := len(problems[_MOST_COMPLAINTS:]):
+        contents.complaints.append(f"{path}: skipped {plural(more, 'more line')}")
+    if line := contents.survey.gave_up_at:
+        contents.complaints.append(f"{path}:{line}: stopped reading, as too much of the file is damaged")
+    return contents
+
+
+def _decode_picked(descriptor: int, contents: Contents, limits: Limits) -> list[tuple[int, str]]:
+    """Backwards, since the end matters most if not all can be had. Returns the problems, by line."""
+    problems, room = [], _HEAVIEST_FILE
+    for number, offset, length in reversed(contents.survey.lines):
+        if room < 0:
+            problems.append((number, "skipped with all before it, as the file's records are too large"))
+            break
         try:
-            yield convert(kind, fields, "record")
+            if length > limits.longest_line:
+                raise ValueError(TOO_LONG)
+            line = os.pread(descriptor, length, offset)
+            fields = json_object(line)
+            room -= weight(line)
+            if record := _record(fields, has_stacks=limits.most_profiles > 0):
+                time = decode(_Stamp, fields).time
+                contents.records.append(record)
+                contents.last_time = contents.last_time or time
         except ValueError as error:
-            complain(f"{path}:{number}: skipped, as {error}")
+            problems.append((number, f"skipped, as {error}"))
+    contents.records.reverse()
+    return problems[::-1]
+
+
+def format_problem(fields: dict[str, Any]) -> str | None:
+    number = fields.get("format", FORMAT)
+    if type(number) is not int or not 0 < number < 1000:
+        return "`format` has a value of the wrong kind"
+    return f"it has format {number}; upgrade caulk to read it" if number > FORMAT else None
+
+
+def _record(fields: dict[str, Any], *, has_stacks: bool) -> Record | None:
+    if problem := format_problem(fields):
+        raise ValueError(problem)
+    if not isinstance(kind := fields.get("kind"), str):
+        raise ValueError("it has no `kind`")
+    if kind not in _KINDS:
+        return None
+    if isinstance(findings := fields.get("findings"), list):
+        fields["findings"] = [each for each in findings if not _has_unknown_verdict(each)]
+    if not has_stacks:
+        _drop_stacks(fields)
+    return decode(_KINDS[kind], fields)
 
 
 def _has_unknown_verdict(finding: object) -> bool:
     return isinstance(finding, dict) and finding.get("verdict") not in VERDICTS
 
 
-def _origin(path: Path, complain: Callable[[str], None]) -> Origin | None:
-    """None for a file that is not a report. Other programs write JSON lines too."""
-    try:
-        for _, fields in _objects(path, lambda _: None):
-            if "format" not in fields or "run" not in fields:
-                return None
-            if fields["format"] != FORMAT:
-                complain(f"{path}: skipped, as it has format {fields['format']!r}; upgrade caulk to read it")
-                return None
-            origin: Origin = convert(Origin, fields, "record")
-            return origin
-    except (OSError, ValueError) as error:
-        complain(f"{path}: skipped, as {error}")
-    return None
+def _drop_stacks(fields: dict[str, Any]) -> None:
+    fields.pop("profile", None)
+    for finding in _objects(fields.get("findings")):
+        for site in _objects(finding.get("sites")):
+            site.pop("stack", None)
 
 
-def _objects(path: Path, complain: Callable[[str], None]) -> Iterator[tuple[int, dict[str, Any]]]:
-    with path.open(encoding="utf-8-sig", errors="replace") as lines:
-        for number, line in enumerate(lines, 1):
-            if line.isspace():
-                continue
-            try:
-                fields = json.loads(line, parse_constant=lambda _: None)
-            except (ValueError, RecursionError):
-                fields = None
-            if isinstance(fields, dict):
-                yield number, fields
-            else:
-                reason = (
-                    "it is not a JSON object" if line.endswith("\n") else "the job ended while writing it"
-                )
-                complain(f"{path}:{number}: skipped, as {reason}")
-
-
-def convert(hint: Any, value: Any, name: str) -> Any:
-    """Builds the type that `hint` names from JSON's. `name` says which field it is, for an error."""
-    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
-    if origin in (types.UnionType, typing.Union):  # Always `X | None`.
-        return None if value is None else convert(arguments[0], value, name)
-    if origin is tuple and isinstance(value, list | None):
-        return tuple(convert(arguments[0], each, name) for each in value or ())
-    if origin is dict and isinstance(value, dict):
-        return {key: convert(arguments[1], each, key) for key, each in value.items()}
-    if dataclasses.is_dataclass(hint) and isinstance(value, dict):
-        return _build(typing.cast(type, hint), value, name)
-    if hint in (int, float) and type(value) in (int, float) and abs(value) < 2**80:
-        return hint(value)
-    if type(value) is (str if origin is typing.Literal else hint) and hint not in (int, float):
-        return value
-    raise ValueError(f"`{name}` has a value of the wrong kind")
-
-
-def _build(cls: type, fields: dict[str, Any], name: str) -> Any:
-    arguments = {}
-    for field, hint in _fields(cls):
-        if fields.get(field.name) is not None:
-            arguments[field.name] = convert(hint, fields[field.name], field.name)
-        elif field.default is field.default_factory is dataclasses.MISSING:
-            raise ValueError(f"`{name}` lacks `{field.name}`")
-    return cls(**arguments)
-
-
-@functools.cache
-def _fields(cls: type) -> list[tuple[dataclasses.Field[Any], Any]]:
-    hints = typing.get_type_hints(cls)
-    return [(field, hints[field.name]) for field in dataclasses.fields(cls)]
+def _objects(value: object) -> list[dict[str, Any]]:
+    return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []

@@ -20,6 +20,50 @@ class Usage:
     peak: int
     reserved: int = 0
     peak_sites: tuple[Site, ...] = ()  # What was live at the peak, largest first.
+    live_sites: tuple[Site, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProfileFile:
+    path: str
+    user: bool = False  # Whether it is the user's own code.
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProfileFrame:
+    file: int  # An index into the profile's files.
+    line: int
+    function: str
+    source: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProfileStack:
+    frames: tuple[int, ...] = ()  # Indices into the profile's frames, innermost first.
+    peak: int = 0
+    peak_blocks: int = 0
+    live: int = 0
+    live_blocks: int = 0
+    note: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProfileUsage:
+    live: int
+    peak: int
+    reserved: int = 0
+    stacks: tuple[ProfileStack, ...] = ()  # The largest only.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Profile:
+    """Each memory by whole stack, at the peak of an epoch and at its end. Only some records have one."""
+
+    at: str  # "epoch 3"
+    final: bool = False  # Whether it was taken at exit, when the job may have let go of much.
+    files: tuple[ProfileFile, ...] = ()
+    frames: tuple[ProfileFrame, ...] = ()
+    usage: dict[str, ProfileUsage] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,10 +97,15 @@ class EpochRecord:
     process: ProcessUsage | None = None
     findings: tuple[Finding, ...] = ()
     withdrawn: tuple[str, ...] = ()  # Ids that stood in the record before.
+    profile: Profile | None = None
 
     @property
     def unit(self) -> str:
         return "window" if self.epoch_source in WINDOW_SOURCES else "epoch"
+
+    @property
+    def name(self) -> str:
+        return f"{self.unit} {self.epoch}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +120,7 @@ class WarningRecord:
     process: ProcessUsage | None = None
     sites: tuple[Site, ...] = ()  # The largest in the memories that count against the limit.
     findings: tuple[Finding, ...] = ()
+    profile: Profile | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,6 +130,8 @@ class OutOfMemoryRecord:
     requested: int | None = None
     cause: str = ""
     text: str = ""
+    usage: dict[str, Usage] = field(default_factory=dict)
+    sites: tuple[Site, ...] = ()
     findings: tuple[Finding, ...] = ()
     amends: bool = False  # Whether it corrects the record before, about the same error.
 
@@ -93,9 +145,13 @@ class ExitRecord:
     exception: str | None = None  # The name of the type that ended the job.
     usage: dict[str, Usage] = field(default_factory=dict)  # With the peaks of the whole run.
     findings: tuple[Finding, ...] = ()
+    profile: Profile | None = None
 
 
 Record = EpochRecord | WarningRecord | OutOfMemoryRecord | ExitRecord
+
+# There are many of these, and most know little.
+_SPARSE = (Site, ProfileFrame, ProfileStack)
 
 
 def as_json(value: Any) -> Any:
@@ -103,8 +159,8 @@ def as_json(value: Any) -> Any:
     if value is None or isinstance(value, int | str | float):
         return value
     if isinstance(value, tuple | list):
-        return [as_json(each) for each in value]
-    if isinstance(value, Site):  # There are many, and most know little.
+        return [each if type(each) is int else as_json(each) for each in value]
+    if isinstance(value, _SPARSE):
         return {name: as_json(each) for name, each in vars(value).items() if each not in (None, ())}
     fields = vars(value) if dataclasses.is_dataclass(value) else value
     return {name: as_json(each) for name, each in fields.items()}

@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 
 from caulk._report.findings import VERDICTS, Finding, Site
 from caulk._report.records import EpochRecord, WarningRecord
@@ -12,6 +13,7 @@ from caulk._report.units import is_device, memory_name, plural, signed_size, siz
 Group = Sequence[Finding]
 
 _MOST_SITES = 3
+_MOST_RANK_RANGES = 8
 _LONGEST_SOURCE = 100
 _NEGLIGIBLE = 64 * 1024
 # Further off than this, a forecast says nothing about the job.
@@ -59,7 +61,7 @@ def headline(record: EpochRecord, previous: EpochRecord | None) -> str:
 
 def in_full(group: Group, unit: str) -> list[str]:
     first = group[0]
-    title = f"{first.verdict.upper()}  {_amounts(group, unit)}"
+    title = f"{first.verdict.upper()}  {amounts(group, unit)}"
     if (epochs := max(finding.epochs for finding in group)) > 1:
         title += f", {plural(epochs, unit)} running"
     rows: list[tuple[str, str]] = []
@@ -68,30 +70,30 @@ def in_full(group: Group, unit: str) -> list[str]:
         rows.append(("held by", f"{first.holder}, {via}" if via else first.holder))
     elif first.search == "truncated":
         rows.append(("held by", "not found: the search ran out of time (CAULK_SEARCH_SECONDS)"))
-    for summary in _distinct(finding.summary for finding in group):
+    for summary in distinct(finding.summary for finding in group):
         rows.append(("" if rows else "what", summary))
     fix = next((finding.fix for finding in group if finding.fix), None)
     if fix:
         rows.append(("change", _source_line(fix.file, fix.line, fix.source)))
-    for index, site in enumerate(_leading_sites(group)):
+    for index, site in enumerate(leading_sites(group)):
         rows.append(("" if index else "allocated", _source_line(site.file, site.line, site.source)))
-        rows += [("", note) for note in [_site_note(site, unit)] if note]
+        rows += [("", note) for note in [site_note(site, unit)] if note]
     if fix:
-        tries = _distinct([fix.suggestion and fix.suggestion.strip(), fix.advice])
+        tries = distinct([fix.suggestion and fix.suggestion.strip(), fix.advice])
         rows += [("" if index else "try", words) for index, words in enumerate(tries)]
     lines = [title, *(f"  {label:<11}{words}" for label, words in rows)]
-    lines += [f"  {note}" for note in _distinct(note for finding in group for note in finding.notes)]
-    if forecast := _forecast(group, unit):
+    lines += [f"  {note}" for note in distinct(note for finding in group for note in finding.notes)]
+    if forecast := forecast_of(group, unit):
         lines.append(f"  at this rate {forecast}")
     return [printable(line) for line in lines]
 
 
 def in_brief(group: Group, unit: str) -> str:
     first = group[0]
-    line = f"{first.verdict.upper():<8} {_amounts(group, unit)}"
-    if subject := _subject(group):
+    line = f"{first.verdict.upper():<8} {amounts(group, unit)}"
+    if subject := subject_of(group):
         line += f": {subject}"
-    if forecast := _forecast(group, unit):
+    if forecast := forecast_of(group, unit):
         line += f"; {forecast}"
     return printable(line)
 
@@ -101,7 +103,7 @@ def withdrawal(group: Group, standing: Iterable[Finding]) -> str:
     outcome = "it was freed" if first.verdict == "held" else "it has stopped growing"
     if any(each.verdict == "filling" and each.id == first.id for each in standing):
         outcome = "it has a bound"
-    subject = _subject(group, with_summary=False) or memory_name(first.memory)
+    subject = subject_of(group, with_summary=False) or memory_name(first.memory)
     return printable(f"WITHDRAWN  {first.verdict}, {subject}: {outcome}")
 
 
@@ -120,6 +122,17 @@ def site_table(sites: Iterable[Site]) -> list[str]:
         where = _source_line(site.file, site.line, site.source)
         lines.append(printable(f"  {size(site.bytes):>9}  {where}" + _bracketed(blocks.strip(), site.note)))
     return lines
+
+
+def ranks(numbers: Iterable[int]) -> str:
+    """`rank 3`, or `ranks 0-2, 5`"""
+    ordered = sorted(numbers)
+    runs = [[n for _, n in run] for _, run in groupby(enumerate(ordered), lambda each: each[1] - each[0])]
+    words = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:_MOST_RANK_RANGES]]
+    rest = sum(map(len, runs[_MOST_RANK_RANGES:]))
+    return f"{'rank' if len(ordered) == 1 else 'ranks'} {', '.join(words)}" + (
+        f" and {rest:,} more" if rest else ""
+    )
 
 
 def printable(line: str) -> str:
@@ -149,7 +162,7 @@ def _level(now: int, before: int | None) -> str:
     return f"{size(now)} ({'+0' if abs(change) < _NEGLIGIBLE else signed_size(change)})"
 
 
-def _amounts(group: Group, unit: str) -> str:
+def amounts(group: Group, unit: str) -> str:
     rates: Counter[str] = Counter()
     totals: Counter[str] = Counter()
     for finding in group:
@@ -164,16 +177,16 @@ def _amounts(group: Group, unit: str) -> str:
     )
 
 
-def _subject(group: Group, *, with_summary: bool = True) -> str:
+def subject_of(group: Group, *, with_summary: bool = True) -> str:
     first = group[0]
     place = next((finding.fix for finding in group if finding.fix), None) or next(iter(first.sites), None)
     summary = next((finding.summary for finding in group if finding.summary), None)
-    where = _place(place.file, place.line) if place else None
+    where = short_place(place.file, place.line) if place else None
     parts = [first.holder, summary if with_summary else None, where]
     return ", ".join(filter(None, parts))
 
 
-def _forecast(group: Group, unit: str) -> str | None:
+def forecast_of(group: Group, unit: str) -> str | None:
     known = [(finding.epochs_left, finding.memory) for finding in group if finding.epochs_left is not None]
     if not known or min(known)[0] > _FARTHEST_FORECAST:
         return None
@@ -186,7 +199,7 @@ def _forecast(group: Group, unit: str) -> str | None:
     return f"{place} is full in about {plural(int(float(f'{left:.2g}')), unit)}"
 
 
-def _leading_sites(group: Group) -> list[Site]:
+def leading_sites(group: Group) -> list[Site]:
     sites: dict[tuple[str, int], Site] = {}
     for finding in group:
         for site in finding.sites:
@@ -194,7 +207,7 @@ def _leading_sites(group: Group) -> list[Site]:
     return list(sites.values())[:_MOST_SITES]
 
 
-def _site_note(site: Site, unit: str) -> str | None:
+def site_note(site: Site, unit: str) -> str | None:
     if site.note or not site.bytes_per_epoch:
         return site.note
     rate = f"{size(site.bytes_per_epoch)} per {unit}"
@@ -205,10 +218,10 @@ def _source_line(file: str, line: int, source: str | None) -> str:
     source = (source or "").strip()
     if len(source) > _LONGEST_SOURCE:
         source = source[: _LONGEST_SOURCE - 3] + "..."
-    return f"{_place(file, line)}  {source}".rstrip()
+    return f"{short_place(file, line)}  {source}".rstrip()
 
 
-def _place(file: str, line: int) -> str:
+def short_place(file: str, line: int) -> str:
     """A path that an editor can open from here, or else the part of it that tells which file it is."""
     try:
         here = os.path.join(os.getcwd(), "")
@@ -223,5 +236,5 @@ def _place(file: str, line: int) -> str:
     return f"{file}:{line}" if line else file
 
 
-def _distinct(items: Iterable[str | None]) -> list[str]:
+def distinct(items: Iterable[str | None]) -> list[str]:
     return list(dict.fromkeys(filter(None, items)))

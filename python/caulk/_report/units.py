@@ -1,5 +1,7 @@
 """Sizes, counts and the names of memories, as people read them."""
 
+from collections.abc import Iterable
+
 _UNITS = ("KiB", "MiB", "GiB", "TiB")
 _MEMORY_NAMES = {
     "host": "CPU tensors",
@@ -45,6 +47,11 @@ def memory_name(memory: str) -> str:
 
 def is_device(memory: str) -> bool:
     return memory.startswith("cuda:")
+
+
+def in_order(memories: Iterable[str]) -> list[str]:
+    """Devices first, and then CPU tensors."""
+    return sorted(memories, key=lambda each: (not is_device(each), each != "host", len(each), each))
 
 
 def _scale(count: float) -> tuple[int, str]:

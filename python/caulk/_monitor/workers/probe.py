@@ -18,7 +18,7 @@ from torch.utils.data import _DatasetKind, get_worker_info
 
 from caulk._diagnosis.structures import GrowthCensus, Structure, largest_structures
 from caulk._monitor import collector, hooks
-from caulk._report.reading import convert
+from caulk._report.decoding import decode
 from caulk._report.records import as_json
 
 _NAME = "caulk-mailbox"
@@ -67,8 +67,7 @@ def ask_next_workers(is_asked: bool) -> None:
 def answer(pid: int) -> Answer | None:
     """The worker's latest answer, if it has given one and is not writing another."""
     with suppress(OSError, ValueError), _mailbox_of(pid) as mailbox:
-        found: Answer = convert(Answer, json.loads(os.pread(mailbox, _SIZE, 1).partition(b"\0")[0]), "answer")
-        return found
+        return decode(Answer, json.loads(os.pread(mailbox, _SIZE, 1).partition(b"\0")[0]))
     return None
 
 
