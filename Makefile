@@ -63,6 +63,7 @@ test-matrix: $(UV) library
 
 soak: $(INSTALLED) library
 	PROPTEST_CASES=20000 cargo test --locked --test pool --test trace
+	PROPTEST_CASES=20000 cargo test --locked --lib settings
 	$(BIN)/python -m pytest -q -p no:cacheprovider --soak --durations=0 -rP
 
 bench: $(INSTALLED) library

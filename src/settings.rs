@@ -7,11 +7,30 @@ use once_cell::sync::Lazy;
 use tracing::Level;
 
 use crate::message::say;
+use crate::types::{KIB, MIB};
+
+/// Every variable, whichever part of caulk reads it.
+const NAMES: [&str; 9] = [
+    "CAULK",
+    "CAULK_ALIAS",
+    "CAULK_DIR",
+    "CAULK_FILE_LIMIT",
+    "CAULK_LOG",
+    "CAULK_PROMETHEUS",
+    "CAULK_SEARCH_SECONDS",
+    "CAULK_SITES",
+    "CAULK_TRACE",
+];
+const DEFAULT_FILE_LIMIT: u64 = 32 * MIB;
+/// A record with findings and their stacks can take tens of KiB, and a file must hold several.
+const LEAST_FILE_LIMIT: u64 = 256 * KIB;
 
 #[derive(Debug)]
 pub struct Settings {
     /// `CAULK_DIR`: the report folder.
     pub report_folder: PathBuf,
+    /// `CAULK_FILE_LIMIT`: the most bytes in one report file.
+    pub file_limit: u64,
     /// `CAULK_SITES`: whether stacks are captured.
     pub sites: bool,
     /// `CAULK_ALIAS`: whether a page may stay mapped at several addresses.
@@ -23,17 +42,68 @@ pub struct Settings {
 pub fn settings() -> &'static Settings {
     static SETTINGS: Lazy<Settings> = Lazy::new(|| {
         start_logging();
+        env::vars_os().filter_map(|(name, _)| misspelling(&name.to_string_lossy())).for_each(say);
         Settings {
             report_folder: env::var_os("CAULK_DIR")
                 .filter(|dir| !dir.is_empty())
                 .unwrap_or("caulk-reports".into())
                 .into(),
+            file_limit: file_limit(),
             sites: switch("CAULK_SITES", true),
             alias: switch("CAULK_ALIAS", true),
             trace: switch("CAULK_TRACE", false),
         }
     });
     &SETTINGS
+}
+
+/// Reads `2GiB`, `2 gb`, `512M` or `1.5g`. Every unit is binary, as it is for Docker and Slurm.
+pub fn parse_size(text: &str) -> Option<u64> {
+    parse_size::Config::new().with_binary().parse_size(text.trim()).ok()
+}
+
+fn file_limit() -> u64 {
+    let value = text_of("CAULK_FILE_LIMIT");
+    match parse_size(&value) {
+        _ if value.trim().is_empty() => DEFAULT_FILE_LIMIT,
+        Some(size) if size >= LEAST_FILE_LIMIT => size,
+        _ => {
+            say(format_args!(
+                "CAULK_FILE_LIMIT={value:?} is not a size of {}KiB or more, such as 2GiB. Using {}MiB.",
+                LEAST_FILE_LIMIT / KIB,
+                DEFAULT_FILE_LIMIT / MIB
+            ));
+            DEFAULT_FILE_LIMIT
+        }
+    }
+}
+
+/// What to say of a variable that was meant for caulk and is none of its own. Its value is never shown.
+fn misspelling(name: &str) -> Option<String> {
+    let upper = name.to_ascii_uppercase();
+    if NAMES.contains(&name) || upper.len() > 100 {
+        return None;
+    }
+    let (distance, nearest) =
+        NAMES.into_iter().map(|known| (strsim::damerau_levenshtein(&upper, known), known)).min()?;
+    let Some(words) = upper.strip_prefix("CAULK_") else {
+        // The slip is in the prefix. Only a near miss is taken for ours, since other programs have names too.
+        let is_ours = distance == 0 || (distance == 1 && nearest != "CAULK");
+        return is_ours.then(|| format!("{name:?} is not a setting. Did you mean {nearest}?"));
+    };
+    let shares_a_word = |known: &&str| {
+        let is_alike = |theirs: &str| {
+            words
+                .split('_')
+                .any(|word| word.starts_with(theirs) || (word.len() > 2 && theirs.starts_with(word)))
+        };
+        known.split('_').skip(1).any(is_alike)
+    };
+    let guess = if distance <= 2 { Some(nearest) } else { NAMES.into_iter().find(shares_a_word) };
+    Some(match guess {
+        Some(known) => format!("{name:?} is not a setting. Did you mean {known}?"),
+        None => format!("{name:?} is not a setting. These are: {}.", NAMES.join(", ")),
+    })
 }
 
 /// `CAULK_LOG`: how much the library says on stderr about its own decisions.
@@ -78,7 +148,10 @@ fn text_of(name: &str) -> String {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
+    use crate::types::GIB;
 
     #[test]
     fn a_switch_is_read_as_people_write_it() {
@@ -86,5 +159,70 @@ mod tests {
         assert_eq!([" 1 ", "ON", "True", ""].map(read), [Some(true); 4]);
         assert_eq!(["0", "off\n", "No"].map(read), [Some(false); 3]);
         assert_eq!(["2", "enabled", "o n"].map(read), [None; 3]);
+    }
+
+    #[test]
+    fn a_size_is_read_as_people_write_it() {
+        for text in ["2GiB", "2 gb", " 2G\n", "2048M", "2gi", "2147483648", "2_097_152 KB", "2.0 GiB"] {
+            assert_eq!(parse_size(text), Some(2 * GIB), "{text:?}");
+        }
+        assert_eq!(["512M", "1.5k", "0", "10 B"].map(parse_size), [512 * MIB, 1536, 0, 10].map(Some));
+        for text in ["", "GiB", "-1G", "2 gigs", "1,5G", "2G B", "nan", "inf", "99999999 TiB", "1.2.3M"] {
+            assert_eq!(parse_size(text), None, "{text:?}");
+        }
+    }
+
+    #[test]
+    fn a_misspelt_name_gets_a_suggestion() {
+        for (written, meant) in [
+            ("CAULK_SITE", "CAULK_SITES"),
+            ("CAULK_DRI", "CAULK_DIR"),
+            ("CAULK_REPORT_DIR", "CAULK_DIR"),
+            ("CAULK_DIRECTORY", "CAULK_DIR"),
+            ("CAULK_PROM", "CAULK_PROMETHEUS"),
+            ("CAULK_LOG_LEVEL", "CAULK_LOG"),
+            ("CUALK_DIR", "CAULK_DIR"),
+            ("caulk_trace", "CAULK_TRACE"),
+        ] {
+            assert!(misspelling(written).unwrap().ends_with(&format!("Did you mean {meant}?")), "{written}");
+        }
+        assert!(misspelling("CAULK_BANANA").unwrap().contains("These are: CAULK, "));
+        for name in NAMES.into_iter().chain(["PATH", "CHALK", "CAULKS", "CUDA_LOG", "CACHE_DIR"]) {
+            assert_eq!(misspelling(name), None, "{name}");
+        }
+    }
+
+    #[test]
+    fn every_documented_variable_is_known() {
+        let rows = include_str!("../docs/settings.md").lines().filter_map(|line| line.strip_prefix("| `"));
+        let names = rows.filter_map(|row| row.split('`').next());
+        let documented: Vec<_> =
+            names.filter(|name| name.starts_with("CAULK") && !name.contains('=')).collect();
+        assert!(documented.len() > 5 && documented.iter().all(|name| NAMES.contains(name)), "{documented:?}");
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            cases: 8 * ProptestConfig::default().cases, failure_persistence: None, ..Default::default()
+        })]
+
+        #[test]
+        fn any_text_is_read_or_refused(text in "(?s).{0,24}|[-+0-9._eE ]{1,30}[kmgtpeKMGTPE]?i?[bB]?") {
+            let has_digit = text.contains(|letter: char| letter.is_ascii_digit());
+            prop_assert!(has_digit || parse_size(&text).is_none());
+            prop_assert!(!text.trim().starts_with('-') || parse_size(&text).is_none());
+            prop_assert!(as_switch(&text, true).is_none() || text.trim().len() <= "false".len());
+            let complaint = misspelling(&format!("CAULK_{text}")).unwrap_or_default();
+            prop_assert!(!complaint.contains(char::is_control));
+        }
+
+        #[test]
+        fn any_spelling_of_a_size_has_its_value(
+            quarters in 0_u32..1 << 20, power in 1_usize..5, gap in " ?", ending in "[iI]?[bB]?", is_upper: bool,
+        ) {
+            let unit = &(if is_upper { " KMGT" } else { " kmgt" })[power..=power];
+            let text = format!("{gap}{}{gap}{unit}{ending}{gap}", f64::from(quarters) / 4.0);
+            prop_assert_eq!(parse_size(&text), Some(u64::from(quarters) << (10 * power - 2)));
+        }
     }
 }
