@@ -13,6 +13,7 @@ reading     what the source says of a holder: its `bounds` and its `fixes`
 uses        where the source touches a holder
 indirect    stores that do not spell the holder
 source      the user's files, parsed
+texts       their text as it was when the job loaded them
 """
 
 from caulk._diagnosis.diagnoser import Diagnoser

@@ -6,8 +6,8 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from caulk._diagnosis import texts
 from caulk._diagnosis.bounds import Bound
-from caulk._diagnosis.source import read
 from caulk._holders.objects import is_users
 from caulk._holders.search import Answer
 from caulk._holders.values import Holder, Trail
@@ -114,7 +114,7 @@ def by_line(sites: Iterable[Site]) -> tuple[Site, ...]:
 
 
 def source_line(frame: ledger.Frame) -> str:
-    return "".join(read(frame.file).split("\n")[frame.line - 1 : frame.line]).strip()
+    return texts.line(frame.file, frame.line)
 
 
 def user_frames(sites: Iterable[ledger.Site]) -> list[ledger.Frame]:

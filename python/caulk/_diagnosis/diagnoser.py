@@ -12,8 +12,9 @@ from caulk._diagnosis.reading import Reader
 from caulk._diagnosis.timeline import Timeline
 from caulk._diagnosis.trends import Trends
 from caulk._holders.budget import search_seconds
-from caulk._holders.search import Question, collector_paused, search
+from caulk._holders.search import Question, search
 from caulk._native import ledger
+from caulk._process import collector
 from caulk._process.sample import ProcessSample
 from caulk._report.findings import VERDICTS, Finding
 
@@ -74,7 +75,7 @@ class Diagnoser:
             leftovers, heap = self._leftovers.request(epoch), self._heap.request(epoch, sample)
         if any(request and self._allowance.permits(request) for request in (trends, leftovers, heap)):
             started = time.thread_time()
-            with collector_paused(), self._reader.open():
+            with collector.paused(), self._reader.open():
                 self._explain(trends, leftovers, heap)
             self._allowance.spend(time.thread_time() - started)
         return self._findings()
@@ -86,7 +87,7 @@ class Diagnoser:
         """
         if memory not in ledger.live_bytes():
             return self._findings()
-        with collector_paused(), self._reader.open():
+        with collector.paused(), self._reader.open():
             question = self._question([Request(urgent=True, lines={memory: None})])
             answer = search(replace(question, epoch=question.epoch + 1))
             self._leftovers.absorb(answer, at_once=True)

@@ -2,16 +2,15 @@
 
 import ast
 import linecache
-import os
 import re
 import time
-import tokenize
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any
 
+from caulk._diagnosis import texts
 from caulk._holders import objects
 from caulk._holders.budget import search_seconds
 from caulk._holders.roots import running_lines, user_namespaces
@@ -19,7 +18,6 @@ from caulk._holders.roots import running_lines, user_namespaces
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 Loop = ast.For | ast.AsyncFor | ast.While
 
-_STARTED = time.time()
 _SHARE_OF_BUDGET = 0.15  # What a search leaves of it.
 _LONGEST_FILE = 400_000  # Characters.
 _UNKNOWN = object()
@@ -170,28 +168,15 @@ class Program:
         if file not in self._sources:
             self._sources[file] = None
             if 0 < len(text := self._text(file)) <= _LONGEST_FILE:
-                with suppress(SyntaxError, ValueError, RecursionError):
+                # The last two are how the parser refuses deep nesting.
+                with suppress(SyntaxError, ValueError, RecursionError, MemoryError):
                     self._sources[file] = Source(file, text, self._namespaces.get(file, {}))
         return self._sources[file]
 
     def _text(self, file: str) -> str:
         if file not in self._texts:
-            self._texts[file] = read(file) if objects.is_users(file) else ""
+            self._texts[file] = texts.read(file) if objects.is_users(file) else ""
         return self._texts[file]
-
-
-def read(file: str) -> str:
-    """Empty if the file is missing, or was edited while the job ran, so that its lines may have moved."""
-    try:
-        if _STARTED < os.stat(file).st_mtime <= time.time():
-            return ""
-        with tokenize.open(file) as stream:
-            return stream.read()
-    except FileNotFoundError:
-        entry = linecache.cache.get(file, ())  # Where notebooks keep their cells.
-        return "".join(entry[2]) if len(entry) > 2 else ""
-    except (OSError, SyntaxError, ValueError):
-        return ""
 
 
 def _notebook_cells() -> list[str]:

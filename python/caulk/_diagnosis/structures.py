@@ -11,8 +11,9 @@ from caulk._diagnosis.reading import Reader
 from caulk._diagnosis.source import Program
 from caulk._diagnosis.uses import place_of, uses_of
 from caulk._holders.census import Counts
-from caulk._holders.search import collector_paused, weigh
+from caulk._holders.search import weigh
 from caulk._holders.values import Holder, spell
+from caulk._process import collector
 from caulk._report.findings import Fix
 
 _MOST_STRUCTURES = 4
@@ -30,7 +31,7 @@ class Structure:
 
 def largest_structures(advice: str = "") -> list[Structure]:
     """The user's largest, largest first. Each `fix` is the line that builds it, with this advice."""
-    with collector_paused():
+    with collector.paused():
         masses = [mass for mass in weigh()[1] if mass.holder.origin == "user"][:_MOST_STRUCTURES]
         program = Program()
         return [
@@ -53,7 +54,7 @@ class GrowthCensus:
 
     def take(self) -> list[Structure]:
         """Fastest first, and none the first time. Each `fix` is the line that stores into it."""
-        with collector_paused(), self._reader.open():
+        with collector.paused(), self._reader.open():
             self._counts, grown = weigh(self._counts)
             masses = [mass for mass in grown if mass.holder.growth == "collection"][:_MOST_STRUCTURES]
             readings = [self._reader.read(mass.holder) for mass in masses]

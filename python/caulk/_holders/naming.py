@@ -23,6 +23,7 @@ from types import (
 from typing import Any
 
 from caulk._holders import objects
+from caulk._holders.keys import KeyNames
 from caulk._holders.links import Link
 from caulk._holders.objects import class_member, class_name, is_a
 from caulk._holders.values import Step
@@ -46,6 +47,7 @@ _MODULE_TABLES = ("_modules", "_buffers", "_parameters")
 class Namer:
     def __init__(self) -> None:
         self._members: dict[Link, dict[int, Step]] = {}
+        self._names = KeyNames()
 
     def path(self, link: Link, top: Link | None = None) -> Path:
         """The steps to `link` from its root, or from `top`."""
@@ -96,7 +98,8 @@ class Namer:
         if (objects.length(record) or 0) <= _LARGEST_RECORD:
             for key, value in _items(record):
                 if value is link.value and (type(key) is str or type(key) is int):
-                    return Step(f"[{key!r}]", "key", repr(key))
+                    is_name = self._names.has(key, record)
+                    return Step(f"[{key!r}]" if is_name else ENTRY.text, "key", repr(key))
         return ENTRY
 
     def _members_of(self, link: Link) -> dict[int, Step]:

@@ -134,6 +134,10 @@ def running_lines() -> list[tuple[str, int]]:
     return [(file, line) for file, line in lines if is_users(file)]
 
 
+def running_codes() -> list[CodeType]:
+    return [frame.f_code for frame in _running_frames() if is_users(frame.f_code.co_filename)]
+
+
 def backward_may_run() -> bool:
     """Whether a backward pass is under way, or could begin because this thread is not the job's own."""
     is_jobs_thread = threading.get_ident() == threading.main_thread().ident

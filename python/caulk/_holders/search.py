@@ -1,8 +1,7 @@
 """One search of the heap, stage by stage."""
 
 import gc
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +19,7 @@ from caulk._holders.tensors import ARRAY, SAVED_TENSOR, TENSOR, Tensors
 from caulk._holders.values import Example, Holding, Mass, Trail
 from caulk._native import heap
 from caulk._native.ledger import Block
+from caulk._process import collector
 
 # The share of the budget by which each stage must end. Naming, and letting go of it all, take the rest.
 _WALK, _TENSORS, _GRAPHS, _ORPHANS, _NAMING = 0.4, 0.5, 0.6, 0.7, 0.85
@@ -59,7 +59,7 @@ def search(question: Question, seconds: float | None = None) -> Answer:
     if not can_search():
         return Answer(unclaimed=[(memory, b) for memory, blocks in question.blocks.items() for b in blocks])
     budget = Budget(search_seconds() if seconds is None else seconds)
-    with collector_paused(), backward_held_off() as are_still:
+    with collector.paused(), backward_held_off() as are_still:
         tensors = Tensors(are_still=are_still)
         with tensors.plainly():
             return _Search(question, budget, tensors).run()
@@ -73,7 +73,7 @@ def weigh(earlier: Counts | None = None) -> tuple[Counts, list[Mass]]:
     if not can_search():
         return {}, []
     budget, tensors = Budget(search_seconds()), Tensors()
-    with collector_paused(), tensors.plainly():
+    with collector.paused(), tensors.plainly():
         return _weigh(earlier, budget, tensors)
 
 
@@ -85,17 +85,6 @@ def _weigh(earlier: Counts | None, budget: Budget, tensors: Tensors) -> tuple[Co
     budget.allow(_GRAPHS)
     census.add_buffers(tensors)
     return census.counts(), census.largest() if earlier is None else census.grown(earlier, _LEAST_GROWTH)
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 def _walk_from(roots: Roots, walker: heap.Walker, budget: Budget) -> Links:

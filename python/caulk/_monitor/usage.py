@@ -1,10 +1,9 @@
 """Turns the ledger's and the kernel's figures into the values that records hold."""
 
-import linecache
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from dataclasses import replace
 
+from caulk._diagnosis import texts
 from caulk._native import ledger
 from caulk._process.sample import ProcessSample, private_total
 from caulk._report.findings import Site
@@ -62,9 +61,7 @@ def with_earlier_peaks(later: Mapping[str, Usage], earlier: Mapping[str, Usage])
 
 
 def source_line(file: str, line: int) -> str | None:
-    with suppress(SyntaxError, ValueError):  # A file that is not in the encoding that it claims.
-        return linecache.getline(file, line).strip() or None
-    return None
+    return texts.line(file, line) or None
 
 
 def _largest(

@@ -1,6 +1,7 @@
 """Reads what the kernel says of a process, in /proc."""
 
 import os
+import time
 from typing import NamedTuple
 
 
@@ -48,6 +49,13 @@ def private_bytes(pid: int) -> int:
     except FileNotFoundError:
         lines = read(f"/proc/{pid}/smaps").splitlines()
         return sum(int(line.split()[1]) * 1024 for line in lines if line.startswith(b"Private_Dirty:"))
+
+
+def age_seconds() -> float:
+    """How long ago this process started."""
+    ticks = int(read("/proc/self/stat").rpartition(b")")[2].split()[19])
+    # Sandboxes such as gVisor give no time.
+    return max(time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK"), 0) if ticks else 0
 
 
 def descriptor_count() -> int:

@@ -6,11 +6,11 @@ import threading
 from collections.abc import Callable
 from typing import Protocol
 
-from caulk._monitor import collector
 from caulk._monitor.epochs import callers
 from caulk._monitor.epochs.passes import Pass, Passes
 from caulk._monitor.epochs.spans import Span, Spans
 from caulk._monitor.epochs.windows import FIRST_SECONDS, FIRST_TICKS, Patience, Schedule
+from caulk._process import collector
 from caulk._report.records import WINDOW_SOURCES, Source
 
 # Once a job has shown its rhythm, a coarser kind of window takes over only after this long without it.

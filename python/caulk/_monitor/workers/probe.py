@@ -17,7 +17,8 @@ from typing import Any
 from torch.utils.data import _DatasetKind, get_worker_info
 
 from caulk._diagnosis.structures import GrowthCensus, Structure, largest_structures
-from caulk._monitor import collector, hooks
+from caulk._monitor import hooks
+from caulk._process import collector
 from caulk._report.decoding import decode
 from caulk._report.records import as_json
 
