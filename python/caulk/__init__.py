@@ -3,7 +3,7 @@
 # Under CAULK=1 every Python process imports this module at start-up, so it imports little itself.
 import os
 
-__all__ = ["epoch", "install", "library_path"]
+__all__ = ["epoch", "install", "library_path", "metrics"]
 
 
 def install() -> str:
@@ -23,6 +23,13 @@ def epoch() -> None:
     from caulk import _activation
 
     _activation.mark_epoch()
+
+
+def metrics() -> dict[str, float]:
+    """Returns the present figures as flat scalars, for TensorBoard or W&B. Empty while caulk is off."""
+    from caulk import _activation
+
+    return _activation.scalars()
 
 
 def library_path() -> str:

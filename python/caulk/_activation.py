@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable
 from typing import Literal
 
+from caulk import _attribution
 from caulk._message import say
 from caulk._native import allocator, library
 
@@ -18,6 +19,8 @@ _OFF_WORDS = ("", "0", "false", "off", "no")
 _lock = threading.RLock()
 _mode: Mode | None = None
 _mark: Callable[[], None] | None = None
+_scalars: Callable[[], dict[str, float]] = dict
+_is_installed = False
 
 
 def install_from_environment() -> None:
@@ -37,31 +40,55 @@ def install_from_environment() -> None:
         say(f"could not start, so the job runs without it: {error}")
 
 
+def install_unless_refused() -> None:
+    """For a trainer's callback, which asks for caulk by being there. `CAULK=0` still switches it off."""
+    if not _switch() or _switch() not in _OFF_WORDS:
+        install()
+
+
 def install() -> Mode:
+    global _is_installed
+    mode = start_counting(may_pool=_switch() != "watch")
+    with _lock:
+        if not _is_installed:
+            _is_installed = True
+            _start_reporting(mode)
+    return mode
+
+
+def start_counting(*, may_pool: bool) -> Mode:
+    """Has every block entered in the ledger. That alone prints no epochs and writes no file."""
     global _mode
     # Under CAULK=1 this import installs us by itself, so it comes before the lock and the test.
     importlib.import_module("torch")
     with _lock:
         if _mode is None:
             library.load()
-            _mode = _start_allocator()
-            _start_reporting(_mode)
+            _mode = _start_allocator(may_pool=may_pool)
+            try:
+                _attribution.start()
+            except Exception as error:
+                say(f"allocations will have no lines: {error!r}")
         return _mode
 
 
 def mark_epoch() -> None:
     # Handing torch the library as a pluggable allocator also switches caulk on.
-    if _mode is None and "torch" in sys.modules and library.is_loaded() and allocator.attach():
+    if not _is_installed and "torch" in sys.modules and library.is_loaded() and allocator.attach():
         install()
     if _mark is not None:
         _mark()
+
+
+def scalars() -> dict[str, float]:
+    return _scalars()
 
 
 def _switch() -> str:
     return os.environ.get("CAULK", "").strip().lower()
 
 
-def _start_allocator() -> Mode:
+def _start_allocator(*, may_pool: bool) -> Mode:
     """Takes the best mode that is safe here, and says in one line why it is not the one asked for."""
     from caulk._compat import obstacles, pooling, watching
 
@@ -71,7 +98,7 @@ def _start_allocator() -> Mode:
         return "host"
     why_not_native = obstacles.why_not_native()
     why_not_pool = None
-    if why_not_native is None and _switch() != "watch":
+    if why_not_native is None and may_pool:
         why_not_pool = pooling.start()
         if why_not_pool is None:
             return "pool"
@@ -84,12 +111,11 @@ def _start_allocator() -> Mode:
 
 
 def _start_reporting(mode: Mode) -> None:
-    global _mark
+    global _mark, _scalars
     try:
-        from caulk import _attribution, _monitor
+        from caulk import _monitor
 
-        _attribution.start()
         _monitor.start(mode)
-        _mark = _monitor.mark_epoch
+        _mark, _scalars = _monitor.mark_epoch, _monitor.scalars
     except Exception as error:
         say(f"reporting could not start, so the job runs without it: {error!r}")

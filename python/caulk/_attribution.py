@@ -1,7 +1,6 @@
 """Starts charging allocations to the lines that make them."""
 
-import sys
-
+from caulk._message import say
 from caulk._native import ledger
 
 _CONSEQUENCES = {
@@ -23,6 +22,6 @@ def start() -> dict[str, str | None]:
     """
     reasons = ledger.start_attribution()
     for part, reason in reasons.items():
-        if reason is not None and reason not in _UNREMARKABLE and sys.stderr is not None:
-            print(f"caulk: {reason}; {_CONSEQUENCES[part]}", file=sys.stderr)
+        if reason is not None and reason not in _UNREMARKABLE:
+            say(f"{reason}; {_CONSEQUENCES[part]}")
     return reasons

@@ -1,6 +1,7 @@
 //! Epochs, the ledger and the report file.
 
 use std::ffi::{CStr, c_char};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -9,13 +10,42 @@ use serde_json::Value;
 use super::guard::{guarded, json};
 use crate::allocator::epochs;
 use crate::allocator::out_of_memory::{self, Notes};
-use crate::report;
+use crate::fork::ForkLock;
 use crate::types::{LineId, Memory};
+use crate::{report, settings, sites};
+
+/// Ends an epoch by the Python package's monitor.
+type Marker = extern "C" fn();
+
+static MARKER: ForkLock<Option<Marker>> = ForkLock::new();
+static IS_MARK_WAITING: AtomicBool = AtomicBool::new(false);
 
 /// Ends an epoch: prints its line and findings on stderr, and appends its record.
+///
+/// Where the Python package reports, it does this, or the job would have two sets of epochs.
 #[unsafe(no_mangle)]
 pub extern "C" fn caulk_epoch() {
-    guarded((), epochs::close_and_report);
+    guarded((), || {
+        let marker = *MARKER.lock();
+        match marker {
+            None => epochs::close_and_report(),
+            Some(mark) if sites::python::is_python_thread() => mark(),
+            // The holder of the GIL may be waiting for this thread.
+            Some(_) => IS_MARK_WAITING.store(true, Ordering::Relaxed),
+        }
+    });
+}
+
+/// Null takes the marker away, which must be done before the interpreter ends.
+#[unsafe(no_mangle)]
+pub extern "C" fn caulk_private_set_marker(marker: Option<Marker>) {
+    guarded((), || *MARKER.lock() = marker);
+}
+
+/// Whether a thread that is not Python's has called [`caulk_epoch`] since this was last asked.
+#[unsafe(no_mangle)]
+pub extern "C" fn caulk_private_take_mark() -> bool {
+    IS_MARK_WAITING.swap(false, Ordering::Relaxed)
 }
 
 #[unsafe(no_mangle)]
@@ -41,6 +71,27 @@ pub extern "C" fn caulk_private_live_bytes() -> *mut c_char {
 #[unsafe(no_mangle)]
 pub extern "C" fn caulk_private_identity() -> *mut c_char {
     json(report::identity)
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn caulk_private_name_launch(founder: u32) -> *mut c_char {
+    json(|| report::name_launch(founder))
+}
+
+/// # Safety
+/// `membership` is a C string.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn caulk_private_join(membership: *const c_char) -> *mut c_char {
+    // SAFETY: as the caller promises.
+    unsafe { answer(membership, report::file::join) }
+}
+
+/// # Safety
+/// `text` is a C string.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn caulk_private_parse_size(text: *const c_char) -> *mut c_char {
+    // SAFETY: as the caller promises.
+    unsafe { answer(text, |text: String| settings::parse_size(&text)) }
 }
 
 /// # Safety
@@ -72,7 +123,7 @@ pub unsafe extern "C" fn caulk_private_live_blocks(query: *const c_char) -> *mut
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn caulk_private_append_record(record: *const c_char) -> *mut c_char {
     // SAFETY: as the caller promises.
-    unsafe { answer(record, |record: Value| report::file::append(&record)) }
+    unsafe { answer(record, |record: Value| report::file::append_quietly(&record)) }
 }
 
 /// # Safety

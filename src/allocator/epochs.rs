@@ -70,7 +70,7 @@ pub fn close_and_report() {
     let figures = |usage: &Usage| json!({"live": usage.live, "peak": usage.peak, "reserved": usage.reserved});
     let usage: BTreeMap<_, _> = report.usage.iter().map(|(memory, usage)| (memory, figures(usage))).collect();
     let earlier = take(&mut *STANDING.lock());
-    say(report::text::epoch(&report, &findings, &earlier));
+    report::text::epoch(&report, &findings, &earlier, &report::identity()).into_iter().for_each(say);
     report::file::append(&json!({
         "kind": "epoch", "epoch": report.index, "epoch_source": "explicit", "usage": usage, "findings": findings,
     }));

@@ -1,57 +1,223 @@
 //! The one writer of a process's report file.
 //!
 //! The file is opened for each record and takes it in one write. So nothing waits in a buffer for
-//! SIGKILL to lose, threads need no lock, and a forked child writes to a file of its own.
+//! SIGKILL to lose, and a forked child writes to a file of its own. A file is only ever changed by
+//! renaming a whole new one over it, so a reader or a kill never finds half of one.
 
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io::{self, BufRead, BufReader, BufWriter, Write};
 use std::path::Path;
 
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use super::identity::{identity, mode, now};
-use crate::say_once;
+use super::fold::fold;
+use super::identity::{Identity, Membership, identity, mode, now, set_membership};
+use super::text::{Amount, printable};
+use crate::fork::ForkLock;
+use crate::message::say;
+use crate::settings::settings;
 
 pub(super) const FORMAT: u32 = 1;
 
-/// Appends a record, with the fields that every record has, and says whether that worked.
-pub fn append(record: &impl Serialize) -> bool {
-    let identity = identity();
-    let written = match serde_json::to_value(record) {
-        Ok(Value::Object(mut fields)) => {
-            let stamp = [
-                ("format", json!(FORMAT)),
-                ("run", json!(identity.run)),
-                ("host", json!(identity.host)),
-                ("rank", json!(identity.rank)),
-                ("pid", json!(identity.pid)),
-                ("mode", json!(mode())),
-                ("time", json!(now())),
-            ];
-            for (name, value) in stamp {
-                fields.entry(name).or_insert(value);
-            }
-            append_line(&identity.path, &fields)
-        }
-        _ => Err(io::Error::other("a record must be a JSON object")),
-    };
-    if let Err(error) = &written {
-        let path = identity.path.display();
-        say_once!("cannot write {path}: {error}. The job goes on; set CAULK_DIR to a writable folder.");
-    }
-    written.is_ok()
+/// What the user has been told. Its lock also keeps records out of a file that is being replaced.
+#[derive(Default)]
+struct Told {
+    of_failure: bool,
+    of_folding: bool,
 }
 
-fn append_line(path: &Path, fields: &Map<String, Value>) -> io::Result<()> {
-    let mut line = serde_json::to_vec(fields)?;
+static TOLD: ForkLock<Told> = ForkLock::new();
+
+/// Appends a record, with the fields that every record has. The first failure and the first fold are said.
+pub fn append(record: &impl Serialize) {
+    append_quietly(record).into_iter().for_each(say);
+}
+
+/// As [`append`], but returns what there is to say. Python says it without breaking a progress bar.
+pub fn append_quietly(record: &impl Serialize) -> Option<String> {
+    let (identity, limit) = (identity(), settings().file_limit);
+    let line = stamped(record, &identity);
+    let mut told = TOLD.lock();
+    let path = || printable(&identity.path.to_string_lossy());
+    match line.and_then(|line| append_line(&identity.path, &line, limit)) {
+        Ok(Room::Found) => None,
+        Ok(Room::Made) => is_first(&mut told.of_folding).then(|| {
+            format!(
+                "{} has reached {} (CAULK_FILE_LIMIT). From now on its older records are folded together; \
+                 the newest stay whole.",
+                path(),
+                Amount(limit)
+            )
+        }),
+        Err(error) => is_first(&mut told.of_failure).then(|| {
+            format!("cannot write {}: {error}. The job goes on; set CAULK_DIR to a writable folder.", path())
+        }),
+    }
+}
+
+/// Gives the process another run or rank. What it has written already moves with it.
+pub fn join(membership: Membership) {
+    let before = identity();
+    set_membership(membership);
+    let after = identity();
+    let _writing = TOLD.lock();
+    if (&before.run, before.rank) != (&after.run, after.rank) {
+        // Most often there is no file yet. If it cannot be moved, it is still a true report as it is.
+        let _ = relabel(&before.path, &after);
+    }
+}
+
+fn is_first(told: &mut bool) -> bool {
+    !std::mem::replace(told, true)
+}
+
+fn stamped(record: &impl Serialize, identity: &Identity) -> io::Result<Vec<u8>> {
+    let Value::Object(mut fields) = serde_json::to_value(record)? else {
+        return Err(io::Error::other("a record must be a JSON object"));
+    };
+    let stamp = [
+        ("format", json!(FORMAT)),
+        ("run", json!(identity.run)),
+        ("host", json!(identity.host)),
+        ("rank", json!(identity.rank)),
+        ("pid", json!(identity.pid)),
+        ("mode", json!(mode())),
+        ("time", json!(now())),
+    ];
+    for (name, value) in stamp {
+        fields.entry(name).or_insert(value);
+    }
+    let mut line = serde_json::to_vec(&fields)?;
     line.push(b'\n');
+    Ok(line)
+}
+
+#[derive(Debug, PartialEq)]
+enum Room {
+    Found,
+    Made,
+}
+
+fn append_line(path: &Path, line: &[u8], limit: u64) -> io::Result<Room> {
     let open = || File::options().append(true).create(true).open(path);
     let mut file =
         open().or_else(|_| path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| open()))?;
-    let length = file.metadata()?.len();
-    file.write_all(&line).inspect_err(|_| {
+    let (length, added) = (file.metadata()?.len(), line.len() as u64);
+    if length > 0 && length + added > limit {
+        // Half is left free, so that folding is rare.
+        let room = (limit / 2).min(limit.saturating_sub(added));
+        replace(path, |new| fold(path, room, new).and_then(|()| new.write_all(line)))?;
+        return Ok(Room::Made);
+    }
+    file.write_all(line).map(|()| Room::Found).inspect_err(|_| {
         // Half a line, left by a full disk, would spoil the next one too.
         let _ = file.set_len(length);
     })
+}
+
+fn relabel(old: &Path, identity: &Identity) -> io::Result<()> {
+    let lines = BufReader::new(File::open(old)?).split(b'\n');
+    replace(&identity.path, |new| {
+        for line in lines {
+            let mut fields: Map<String, Value> = serde_json::from_slice(&line?)?;
+            fields.extend([("run".into(), json!(identity.run)), ("rank".into(), json!(identity.rank))]);
+            writeln!(new, "{}", Value::Object(fields))?;
+        }
+        Ok(())
+    })?;
+    if old == identity.path { Ok(()) } else { fs::remove_file(old) }
+}
+
+fn replace(path: &Path, write: impl FnOnce(&mut BufWriter<File>) -> io::Result<()>) -> io::Result<()> {
+    let draft = path.with_extension("tmp");
+    let attempt = || {
+        let mut new = BufWriter::new(File::create(&draft)?);
+        write(&mut new)?;
+        // Or the loss of the machine could leave the new name on no data.
+        new.into_inner()?.sync_data()?;
+        fs::rename(&draft, path)
+    };
+    attempt().inspect_err(|_| {
+        let _ = fs::remove_file(&draft);
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{env, process};
+
+    use super::*;
+
+    /// Appends the records under a limit, checking it after each, and returns what the file then has.
+    fn kept(name: &str, limit: u64, records: impl Iterator<Item = Value>) -> Vec<Value> {
+        let path = env::temp_dir().join(format!("caulk-{}-{name}.jsonl", process::id()));
+        for record in records {
+            append_line(&path, format!("{record}\n").as_bytes(), limit).unwrap();
+            assert!(fs::metadata(&path).unwrap().len() <= limit);
+        }
+        let text = fs::read_to_string(&path).unwrap();
+        fs::remove_file(&path).unwrap();
+        text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
+    fn weight(record: &Value) -> u64 {
+        1 + record["folded"].as_u64().unwrap_or(0)
+    }
+
+    fn epoch(number: u64) -> Value {
+        let peak = if number == 777 { 5000 } else { 100 + number % 7 };
+        let usage = json!({"cuda:0": {"live": number, "peak": peak, "peak_sites": [{"line": number}]}});
+        json!({"kind": "epoch", "epoch": number, "epoch_source": "explicit", "usage": usage})
+    }
+
+    #[test]
+    fn a_long_job_keeps_its_start_its_end_its_peak_and_an_even_sample() {
+        let records = kept("long", 32_768, (0..8000).map(epoch));
+        assert_eq!(records[0], epoch(0));
+        assert_eq!(records[records.len() - 50..], (7950..8000).map(epoch).collect::<Vec<_>>());
+        for pair in records.windows(2) {
+            let gap = pair[1]["epoch"].as_u64().unwrap() - pair[0]["epoch"].as_u64().unwrap();
+            assert_eq!(gap, weight(&pair[1]));
+            assert!(gap <= 512);
+        }
+        let usage = |record: &Value| record["usage"]["cuda:0"].clone();
+        let highest = records.iter().max_by_key(|record| usage(record)["peak"].as_u64()).unwrap();
+        let expected = json!({"live": highest["epoch"], "peak": 5000, "peak_sites": [{"line": 777}]});
+        assert_eq!(usage(highest), expected);
+    }
+
+    #[test]
+    fn the_highest_profile_survives() {
+        let profile = |number: u64| json!({"usage": {"host": {"peak": 9000 - number.abs_diff(1220)}}});
+        let record =
+            |number| json!({"kind": "epoch", "profile": (number % 20 == 0).then(|| profile(number))});
+        let records = kept("profiles", 32_768, (0..4000).map(record));
+        assert!(records.iter().any(|record| record["profile"] == profile(1220)));
+    }
+
+    #[test]
+    fn a_flood_of_one_kind_does_not_wash_out_the_others() {
+        let record = |number: u64| match number % 1000 {
+            0 => epoch(number / 1000),
+            1 => json!({"kind": "warning", "used": number}),
+            _ => json!({"kind": "oom", "text": "x".repeat(200)}),
+        };
+        let records = kept("flood", 32_768, (0..5000).map(record));
+        let of_kind = |kind| records.iter().filter(move |record| record["kind"] == kind);
+        assert_eq!((of_kind("epoch").count(), of_kind("warning").count()), (5, 5));
+        assert_eq!(of_kind("oom").map(weight).sum::<u64>(), 4990);
+    }
+
+    #[test]
+    fn the_limit_holds_for_records_of_any_size() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let record = |number| {
+            let (kind, longest) = (random.choice(["epoch", "oom", "warning"]), 1 << random.u32(4..15));
+            json!({"kind": kind, "epoch": number, "text": "x".repeat(random.usize(..longest))})
+        };
+        let records = kept("ragged", 32_768, (0..600).map(record));
+        assert!(records.is_sorted_by_key(|record| record["epoch"].as_u64()));
+        assert_eq!(records.last().unwrap()["epoch"], 599);
+    }
 }

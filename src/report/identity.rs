@@ -9,20 +9,27 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use std::{env, fs, process};
 
 use once_cell::race::OnceBox;
-use serde::{Serialize, Serializer};
+use serde::{Deserialize, Serialize, Serializer};
 
 use crate::fork::ForkLock;
 use crate::settings::settings;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Identity {
-    pub run: &'static str,
+    pub run: String,
     pub host: &'static str,
     pub rank: u32,
     pub pid: u32,
     /// The report file.
     #[serde(serialize_with = "lossy")]
     pub path: PathBuf,
+}
+
+/// A place in a launch that the environment does not tell, such as a process group's.
+#[derive(Clone, Debug, Default, Deserialize)]
+pub struct Membership {
+    pub run: Option<String>,
+    pub rank: Option<u32>,
 }
 
 /// What a forked child inherits.
@@ -34,6 +41,7 @@ struct Job {
 }
 
 static MODE: ForkLock<Option<String>> = ForkLock::new();
+static MEMBERSHIP: ForkLock<Membership> = ForkLock::new();
 
 pub fn set_mode(mode: String) {
     *MODE.lock() = Some(mode);
@@ -44,43 +52,88 @@ pub fn mode() -> String {
     MODE.lock().as_deref().unwrap_or("pool").to_owned()
 }
 
-/// The rank is read each time, because `torch.multiprocessing.spawn` jobs set it after they start.
+pub(super) fn set_membership(membership: Membership) {
+    *MEMBERSHIP.lock() = membership;
+}
+
+/// The rank is read each time, because some jobs set `RANK` themselves after they start.
 pub fn identity() -> Identity {
     static JOB: OnceBox<Job> = OnceBox::new();
     let Job { run, host, folder } = JOB.get_or_init(|| {
         let folder = &settings().report_folder;
         let folder = path::absolute(folder).unwrap_or_else(|_| folder.clone());
-        Box::new(Job { run: name_run(), host: host_name(), folder })
+        Box::new(Job { run: name_run(&variable), host: host_name(), folder })
     });
+    let membership = MEMBERSHIP.lock().clone();
+    let run = membership.run.unwrap_or_else(|| run.clone());
     let pid = process::id();
-    let path = folder.join(format!("{}-{}-{pid}.jsonl", plain(run), plain(host)));
-    Identity { run, host, rank: rank().unwrap_or(0), pid, path }
+    let path = folder.join(format!("{}-{}-{pid}.jsonl", plain(&run), plain(host)));
+    Identity { run, host, rank: membership.rank.or_else(rank).unwrap_or(0), pid, path }
+}
+
+/// A name for a launch that this process, or its parent, leads.
+pub fn name_launch(founder: u32) -> String {
+    slurm_step(&variable).unwrap_or_else(|| name_after(founder))
+}
+
+type Variables<'a> = &'a dyn Fn(&str) -> Option<String>;
+
+fn variable(name: &str) -> Option<String> {
+    env::var(name).ok().filter(|value| !value.is_empty())
 }
 
 fn rank() -> Option<u32> {
-    let number = |name| env::var(name).ok()?.trim().parse().ok();
-    ["RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "LOCAL_RANK"].into_iter().find_map(number)
+    let number = |name| variable(name)?.trim().parse().ok();
+    // Slurm comes late, since it also numbers the launchers that it starts.
+    ["RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID", "LOCAL_RANK"].into_iter().find_map(number)
 }
 
 /// A name that the ranks of one launch agree on without talking.
-fn name_run() -> String {
-    let variable = |name| env::var(name).ok().filter(|value| !value.is_empty() && value != "none");
-    if let (Some(job), Some(step)) = (variable("SLURM_JOB_ID"), variable("SLURM_STEP_ID"))
-        && variable("SLURM_NTASKS").is_some_and(|tasks| tasks != "1")
-    {
-        return format!("slurm-{job}.{step}");
+fn name_run(variable: Variables) -> String {
+    let size = |name| variable(name).and_then(|value| value.trim().parse::<u32>().ok());
+    let world = size("WORLD_SIZE").or_else(|| size("OMPI_COMM_WORLD_SIZE")).unwrap_or(1);
+    let here = size("LOCAL_WORLD_SIZE").or_else(|| size("OMPI_COMM_WORLD_LOCAL_SIZE"));
+    if let Some(name) = slurm_step(variable) {
+        name
+    } else if world == 1 {
+        name_after(process::id())
+    } else if here != Some(world) && variable("MASTER_ADDR").is_some() {
+        // Nodes share no process and no clock. All that they have in common is where they meet.
+        let meeting = ["TORCHELASTIC_RUN_ID", "MASTER_ADDR", "MASTER_PORT"].map(variable);
+        format!("rendezvous-{:08x}", hash(meeting) as u32)
+    } else {
+        name_after(parent_id())
     }
-    let is_launched = variable("LOCAL_RANK").is_some() || variable("OMPI_COMM_WORLD_RANK").is_some();
-    let founder = if is_launched { parent_id() } else { process::id() };
+}
+
+fn slurm_step(variable: Variables) -> Option<String> {
+    let (job, step) = (variable("SLURM_JOB_ID")?, variable("SLURM_STEP_ID")?);
+    // A step of one task may be a shell, in which many jobs run.
+    variable("SLURM_STEP_NUM_TASKS").or_else(|| variable("SLURM_NTASKS")).filter(|tasks| tasks != "1")?;
+    let requeued = variable("SLURM_RESTART_COUNT").filter(|count| count != "0");
+    Some(format!("slurm-{job}.{step}{}", requeued.map(|count| format!("-r{count}")).unwrap_or_default()))
+}
+
+fn name_after(founder: u32) -> String {
     let started = start_time(founder).unwrap_or_else(|| now() as i64);
+    format!("{}-{:06x}", utc_minute(started), hash((founder, started, host_name())) & 0xff_ffff)
+}
+
+fn hash(value: impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
-    (founder, started).hash(&mut hasher);
-    format!("{}-{:04x}", utc_minute(started), hasher.finish() & 0xffff)
+    value.hash(&mut hasher);
+    hasher.finish()
 }
 
 /// Seconds since 1970.
 pub(super) fn now() -> f64 {
     SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as f64 / 1e3
+}
+
+/// Whether a time, in seconds since 1970, is after this process started and not in the future.
+pub(super) fn has_happened_during_job(time: i64) -> bool {
+    // The start is the sum of two figures that were rounded down.
+    start_time(process::id()).is_some_and(|started| (started + 3..=now() as i64).contains(&time))
 }
 
 fn start_time(pid: u32) -> Option<i64> {
@@ -127,5 +180,34 @@ mod tests {
     fn a_run_is_named_for_the_minute_it_began() {
         assert_eq!(utc_minute(1_798_180_200), "20261225-0630");
         assert!(start_time(process::id()).is_some_and(|started| (now() - started as f64).abs() < 3600.0));
+    }
+
+    fn name_with(settings: &str) -> String {
+        name_run(&|name| {
+            let mut pairs = settings.split(' ').filter_map(|pair| pair.split_once('='));
+            pairs.rfind(|pair| pair.0 == name).map(|pair| pair.1.to_owned())
+        })
+    }
+
+    #[test]
+    fn a_slurm_step_of_many_tasks_is_one_run() {
+        let step = "SLURM_JOB_ID=77 SLURM_STEP_ID=2 SLURM_NTASKS=4";
+        assert_eq!(name_with(step), "slurm-77.2");
+        assert_eq!(name_with(&format!("{step} SLURM_RESTART_COUNT=1")), "slurm-77.2-r1");
+        assert_eq!(name_with(&format!("{step} SLURM_STEP_NUM_TASKS=1")), name_after(process::id()));
+    }
+
+    #[test]
+    fn nodes_agree_by_their_rendezvous_and_ranks_of_one_node_by_their_launcher() {
+        let nodes = "WORLD_SIZE=4 LOCAL_WORLD_SIZE=2 MASTER_ADDR=node1 MASTER_PORT=29500";
+        assert_eq!(name_with(&format!("{nodes} RANK=0")), name_with(&format!("{nodes} RANK=3")));
+        assert_ne!(name_with(nodes), name_with(&format!("{nodes} TORCHELASTIC_RUN_ID=other")));
+        assert!(name_with(nodes).starts_with("rendezvous-"));
+        assert_eq!(name_with(&format!("{nodes} LOCAL_WORLD_SIZE=4")), name_after(parent_id()));
+    }
+
+    #[test]
+    fn a_stray_local_rank_does_not_join_all_that_one_shell_starts() {
+        assert_eq!(name_with("LOCAL_RANK=0"), name_after(process::id()));
     }
 }

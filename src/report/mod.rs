@@ -2,10 +2,11 @@
 
 mod epoch;
 pub mod file;
+mod fold;
 mod identity;
 pub mod stacks;
 pub mod survey;
 pub mod text;
 
 pub use epoch::{EpochReport, Finding, LineUsage, TrendRow, Usage};
-pub use identity::{Identity, identity, mode, set_mode};
+pub use identity::{Identity, Membership, identity, mode, name_launch, set_mode};

@@ -3,8 +3,10 @@
 use std::fmt::{self, Display};
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Read};
+use std::os::unix::fs::MetadataExt;
 
 use super::epoch::{EpochReport, Finding};
+use super::identity::{Identity, has_happened_during_job};
 use crate::sites::Frame;
 use crate::types::{GIB, KIB, MIB, Memory};
 
@@ -45,7 +47,10 @@ fn source_line(frame: &Frame) -> Option<String> {
     const LONGEST_FILE: u64 = 16 * MIB;
     const LONGEST_LINE: usize = 100;
     // Opening a pipe would block.
-    fs::metadata(&*frame.file).ok().filter(fs::Metadata::is_file)?;
+    let status = fs::metadata(&*frame.file).ok().filter(fs::Metadata::is_file)?;
+    if has_happened_during_job(status.ctime()) {
+        return None; // Its lines may have moved.
+    }
     let lines = BufReader::new(File::open(&*frame.file).ok()?.take(LONGEST_FILE));
     let line = lines.split(b'\n').nth(frame.line.checked_sub(1)? as usize)?.ok()?;
     Some(printable(String::from_utf8_lossy(&line).trim()).chars().take(LONGEST_LINE).collect())
@@ -65,7 +70,15 @@ fn label(memory: Memory) -> String {
 }
 
 /// The epoch's line, then each finding: in full if `earlier` lacks one of its lines, or else in brief.
-pub fn epoch(report: &EpochReport, findings: &[Finding], earlier: &[Finding]) -> String {
+///
+/// Ranks other than 0 print only what is new.
+pub fn epoch(
+    report: &EpochReport,
+    findings: &[Finding],
+    earlier: &[Finding],
+    who: &Identity,
+) -> Option<String> {
+    let leads = who.rank == 0;
     let mut summary = format!("epoch {}", report.index.0);
     for (&memory, usage) in &report.usage {
         let (sign, change) = (if usage.change < 0 { '-' } else { '+' }, Amount(usage.change.unsigned_abs()));
@@ -82,17 +95,18 @@ pub fn epoch(report: &EpochReport, findings: &[Finding], earlier: &[Finding]) ->
         }
     }
 
-    let mut lines = vec![summary];
+    let mut lines =
+        vec![if leads { summary } else { format!("rank {} on {}", who.rank, printable(who.host)) }];
     for finding in findings {
         let before = earlier.iter().find(|old| old.id == finding.id);
         let is_known = |line| before.is_some_and(|old| old.sites.iter().any(|site| site.id == line));
         let is_old = before.is_some() && finding.sites.iter().all(|site| is_known(site.id));
-        lines.push(if is_old { brief(finding) } else { full(finding) });
+        lines.extend(if is_old { leads.then(|| brief(finding)) } else { Some(full(finding)) });
     }
     for old in earlier.iter().filter(|old| findings.iter().all(|finding| finding.id != old.id)) {
         lines.push(format!("WITHDRAWN  {} has stopped growing{}", label(old.memory), places(old)));
     }
-    lines.join("\n")
+    (leads || lines.len() > 1).then(|| lines.join("\n"))
 }
 
 fn headline(finding: &Finding) -> String {

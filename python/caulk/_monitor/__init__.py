@@ -5,6 +5,8 @@
     epochs         cuts what they tell into epochs or windows
     reporter       makes each record: `usage`, the diagnoser's findings, `workers` and `unexplained` memory,
                    then `forecast` and `standing`; `announcer` chooses what is printed
+    metrics        the figures for dashboards, which `prometheus` keeps in a file
+    ranks          finds the run and the rank where the environment does not tell
     watchdog       warns of the host's limits, from a thread
     out_of_memory  names the holder in a device's error, which `climb` may have found in advance
 
@@ -13,9 +15,10 @@ A forked child starts afresh, and reports under its own name if it goes on to tr
 
 import os
 
-from caulk._monitor import hooks, out_of_memory
+from caulk._monitor import hooks, out_of_memory, ranks
 from caulk._monitor.monitor import Monitor
 from caulk._monitor.workers import probe
+from caulk._native import marks
 
 _monitor: Monitor | None = None
 
@@ -36,8 +39,18 @@ def mark_epoch() -> None:
         _monitor.guarded(_monitor.marked)
 
 
+@hooks.uncompiled
+def scalars() -> dict[str, float]:
+    found: dict[str, float] = {}
+    if (monitor := _monitor) is not None:
+        monitor.guarded(lambda: found.update(monitor.reading().scalars()))
+    return found
+
+
 def _install_hooks() -> None:
     hooks.install()
+    ranks.install()
+    marks.redirect(mark_epoch)
     probe.install()
     out_of_memory.install(lambda message: _monitor.explained(message) if _monitor else message)
 

@@ -1,8 +1,10 @@
 """Decides what is printed after each span: a finding in full once, then as one line until it goes."""
 
 import time
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
+from caulk._message import say
+from caulk._native import ledger
 from caulk._report import text
 from caulk._report.findings import Finding
 from caulk._report.records import EpochRecord
@@ -20,26 +22,28 @@ class Announcer:
         self._printed_time = time.monotonic()
         self._explained: dict[Hashable, None] = {}  # A set that forgets the oldest.
 
-    def lines(self, record: EpochRecord, *, is_early: bool) -> list[str]:
-        """The headline comes first. There are no lines at all for a window that is not worth any."""
+    def announce(self, record: EpochRecord, *, is_early: bool) -> None:
+        """Only rank 0 prints the headline and what was said before. Every rank prints its own news."""
         previous, self._previous = self._previous, record
-        details, has_news = [], False
+        details, news = [], []
         for group in text.grouped(record.findings):
             is_new = not any(_identity(finding) in self._explained for finding in group)
-            has_news |= is_new
-            if is_new and group[0].verdict != "filling":
-                details += text.in_full(group, record.unit)
-            else:
-                details.append(text.in_brief(group, record.unit))
+            is_full = is_new and group[0].verdict != "filling"
+            lines = text.in_full(group, record.unit) if is_full else [text.in_brief(group, record.unit)]
+            details += lines
+            news += lines if is_new else []
             self._remember(group)
-        for group in text.grouped(_gone(previous, record)):
-            has_news = True
-            details.append(text.withdrawal(group, record.findings))
-        if record.unit == "window" and not has_news and not self._is_time_for(record, is_early):
-            return []
-        # Changes are since the line above, which for windows need not be the last record.
-        earlier, self._printed, self._printed_time = self._printed, record, time.monotonic()
-        return [text.headline(record, earlier), *details]
+        withdrawals = [
+            text.withdrawal(group, record.findings) for group in text.grouped(_gone(previous, record))
+        ]
+        details, news = details + withdrawals, news + withdrawals
+        if ledger.identity().rank:
+            if news:
+                say_as_rank(news)
+        elif news or record.unit == "epoch" or self._is_time_for(record, is_early):
+            # Changes are since the line above, which for windows need not be the last record.
+            earlier, self._printed, self._printed_time = self._printed, record, time.monotonic()
+            say("\n".join([text.headline(record, earlier), *details]))
 
     def _is_time_for(self, record: EpochRecord, is_early: bool) -> bool:
         if record.final:
@@ -52,6 +56,13 @@ class Announcer:
         self._explained |= dict.fromkeys(map(_identity, group))
         while len(self._explained) > _MOST_REMEMBERED:
             del self._explained[next(iter(self._explained))]
+
+
+def say_as_rank(lines: Sequence[str]) -> None:
+    """The ranks of a job share one log, so all but rank 0 say who they are."""
+    who = ledger.identity()
+    heading = [text.printable(f"rank {who.rank} on {who.host}")] if who.rank else []
+    say("\n".join([*heading, *lines]), clear_line=bool(who.rank))
 
 
 def _identity(finding: Finding) -> Hashable:

@@ -12,18 +12,21 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
+from caulk._diagnosis import texts
 from caulk._message import say
-from caulk._monitor import exceptions, hooks
+from caulk._monitor import exceptions, hooks, ranks
 from caulk._monitor.climb import Climb
 from caulk._monitor.epochs.finder import EpochFinder
 from caulk._monitor.epochs.passes import Pass
 from caulk._monitor.epochs.spans import Span
 from caulk._monitor.handover import Handover
+from caulk._monitor.metrics import Reading
 from caulk._monitor.out_of_memory import Amender
+from caulk._monitor.prometheus import TextFile
 from caulk._monitor.reporter import Reporter
 from caulk._monitor.watchdog import Watchdog
 from caulk._monitor.workers.crews import Crews
-from caulk._native import ledger
+from caulk._native import ledger, marks
 
 _LONGEST_SLEEP = 0.5
 _EXIT_PATIENCE = 5.0
@@ -46,6 +49,7 @@ class Monitor:
         self._next_look = math.inf if mode == "host" else 1
         self._crews = Crews()
         self._handover = Handover()
+        self._prometheus = TextFile()
         self._finder = EpochFinder(self, self._report, self._lock)
 
     def start(self) -> None:
@@ -78,6 +82,10 @@ class Monitor:
         except Exception as error:
             self.failed(error)
             return out_of_memory_message
+
+    def reading(self) -> Reading:
+        spans = self._finder.spans
+        return Reading.now(self._reporter.latest, epochs=spans.epochs, steps=spans.steps)
 
     # What the hooks tell.
 
@@ -152,6 +160,12 @@ class Monitor:
     def _report(self, span: Span) -> None:
         if self.is_on:
             self._reporter.end_span(span, self._finder.spans.steps)
+            self._export()
+
+    def _export(self) -> None:
+        if self._prometheus.is_wanted and self._has_worked:
+            with self._lock:
+                self._prometheus.write(self.reading())
 
     def _wake(self) -> bool:
         """Notes that the process does work of its own. A loader's worker only does its parent's."""
@@ -159,7 +173,10 @@ class Monitor:
             self._has_worked = True
             if get_worker_info() is not None:
                 self._switch_off()
-            elif self._thread is None:
+                return False
+            ranks.join_siblings()
+            texts.keep_users_files()
+            if self._thread is None:
                 ledger.restart_trends()  # They are its parent's.
                 self._start()
                 # A child that multiprocessing forked leaves without running `atexit`.
@@ -167,6 +184,7 @@ class Monitor:
         return self.is_on
 
     def _start(self) -> None:
+        texts.keep_users_files()
         self._reporter.publish(steps=0)
         watchdog = Watchdog(self._reporter, self._lock, self._handover)
         self._thread = threading.Thread(target=self._watch, args=(watchdog,), name="caulk", daemon=True)
@@ -177,6 +195,10 @@ class Monitor:
         try:
             pause = 0.1
             while not self._stopping.wait(pause) and get_worker_info() is None:
+                if marks.take_waiting():
+                    self.marked()
+                if self._prometheus.is_stale():
+                    self._export()
                 pause = min(watchdog.check(self._has_worked), self._finder.poll(), _LONGEST_SLEEP)
         except Exception as error:
             self.failed(error)
@@ -192,8 +214,12 @@ class Monitor:
             self._thread.join(_EXIT_PATIENCE)
         with self._lock:
             if get_worker_info() is None:
+                if marks.take_waiting():
+                    self.marked()
+                ranks.join_siblings()
                 self._finder.finish()
                 self._reporter.exit(self._finder.spans, has_worked=self._has_worked)
+                self._export()
             self._switch_off()
 
     def _switch_off(self) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from caulk._diagnosis import Diagnoser
 from caulk._message import say
-from caulk._monitor import collector, exceptions, standing, usage
+from caulk._monitor import exceptions, standing, usage
 from caulk._monitor.announcer import Announcer
 from caulk._monitor.epochs.spans import Span, Spans
 from caulk._monitor.forecast import with_forecasts
@@ -15,6 +15,7 @@ from caulk._monitor.unexplained import Unexplained
 from caulk._monitor.workers.crews import Crew, Crews
 from caulk._monitor.workers.findings import WorkerFindings
 from caulk._native import ledger
+from caulk._process import collector
 from caulk._process.limits import Limits
 from caulk._process.sample import ProcessSample
 from caulk._process.sampler import Sampler
@@ -30,6 +31,7 @@ class Reporter:
         self.limits = Limits()
         self.findings: tuple[Finding, ...] = ()  # Those that stand.
         self.unit = "epoch"
+        self.latest: EpochRecord | None = None
         self._mode = mode
         self._sampler = Sampler()
         self._diagnoser = Diagnoser()
@@ -70,15 +72,14 @@ class Reporter:
                 withdrawn=tuple(finding.id for finding in self.findings if finding.id not in ids),
                 profile=self._profiles.if_due(epoch, span),
             )
-            self.findings, self.unit = record.findings, record.unit
+            self.findings, self.unit, self.latest = record.findings, record.unit, record
             self.write(record)
             for leak in (finding for finding in findings if finding.verdict == "leak"):
                 self._suspects.pop(leak.memory, None)
             if record.findings or record.withdrawn:
                 self.publish(steps)
             is_early = span.doubt is not None and span.doubt.reason == "early"
-            if lines := self._announcer.lines(record, is_early=is_early):
-                say("\n".join(lines))
+            self._announcer.announce(record, is_early=is_early)
 
     def publish(self, steps: int) -> None:
         """Leaves with the library what it will say if the device runs out of memory."""
@@ -108,7 +109,8 @@ class Reporter:
             return self._diagnoser.explain_now(memory, rising=rising)
 
     def write(self, record: Record) -> None:
-        ledger.append_record(as_json(record))
+        if notice := ledger.append_record(as_json(record)):
+            say(notice)
 
     def exit(self, spans: Spans, *, has_worked: bool) -> None:
         """A process that only launched others, or never got to work, leaves no file."""

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 
-from caulk._message import say
 from caulk._monitor import profiles, usage
+from caulk._monitor.announcer import say_as_rank
 from caulk._monitor.handover import Handover
 from caulk._monitor.reporter import Reporter
 from caulk._native import ledger
@@ -120,7 +120,7 @@ class Watchdog:
         record = self._record(level, seconds_left, standing, is_urgent=is_urgent)
         if is_urgent or is_known:
             self._reporter.write(record)
-            say("\n".join(text.warning(record, self._reporter.unit)))
+            say_as_rank(text.warning(record, self._reporter.unit))
         if is_known:
             return
         news = self._search(level, seconds_left, known=standing)
@@ -128,7 +128,7 @@ class Watchdog:
         if news or not is_urgent:
             self._reporter.write(record)
             shown = replace(record, message="what holds it:", sites=(), findings=_most_urgent(news))
-            say("\n".join(text.warning(shown if is_urgent else record, self._reporter.unit)))
+            say_as_rank(text.warning(shown if is_urgent else record, self._reporter.unit))
 
     def _search(self, level: Level, seconds_left: float | None, known: Sequence[Finding]) -> list[Finding]:
         live = {memory: count for memory, count in ledger.live_bytes().items() if _counts(memory, level)}

@@ -227,13 +227,30 @@ def identity() -> Identity:
     return Identity(**take_json(function("caulk_private_identity", ctypes.c_void_p)()))
 
 
-def append_record(record: Mapping[str, Any]) -> bool:
-    """Appends one line to this process's report file, and says whether that worked.
+def name_launch(founder: int) -> str:
+    """A name for the run that the process with this id leads."""
+    return str(take_json(function("caulk_private_name_launch", ctypes.c_void_p, ctypes.c_uint32)(founder)))
+
+
+def join(run: str | None, rank: int | None) -> None:
+    """Overrides what the environment says, even in the records already written. None leaves it."""
+    _ask("caulk_private_join", {"run": run, "rank": rank})
+
+
+def parse_size(text: str) -> int | None:
+    """Bytes, as every `CAULK_*` size is read."""
+    size: int | None = _ask("caulk_private_parse_size", text)
+    return size
+
+
+def append_record(record: Mapping[str, Any]) -> str | None:
+    """Appends one line to this process's report file, and returns anything that the user must be told.
 
     The library adds `format`, `run`, `host`, `rank`, `pid`, `mode` and `time` where they are missing.
-    The first failure is said on stderr; none raises.
+    Only the first failure is told, and none raises.
     """
-    return bool(_ask("caulk_private_append_record", record))
+    notice: str | None = _ask("caulk_private_append_record", record)
+    return notice
 
 
 def publish_notes(mode: str, findings: Sequence[Mapping[str, Any]] = (), steps: int | None = None) -> None:

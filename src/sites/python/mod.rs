@@ -35,6 +35,11 @@ static INTERPRETER: OnceLock<Interpreter> = OnceLock::new();
 /// Frames hashed. Up to half can be the interpreter's own, which are not kept.
 const MAX_WALK: usize = 2 * MAX_DEPTH + 2;
 
+/// Whether the calling thread is one that a running interpreter knows.
+pub fn is_python_thread() -> bool {
+    Api::get().is_some_and(|api| (api.is_initialized)() != 0 && api.this_thread() != 0)
+}
+
 #[inline]
 pub(super) fn current() -> Entry {
     let Some(interpreter) = INTERPRETER.get() else { return Entry::NO_FRAMES };

@@ -17,6 +17,7 @@ class Outcome:
     records: list
     stderr: str
     result: object
+    directory: Path
 
     def of_kind(self, kind):
         return [record for record in self.records if record["kind"] == kind]
@@ -30,9 +31,9 @@ class Outcome:
 
 
 def run_scenarios(run_job, name, **options):
-    """The outcome of each job in the file `name` beside this one, by the job's name."""
+    """The outcome of each job in a file, by the job's name. A bare file name is one beside this file."""
     here = Path(__file__)
-    job = run_job(here, here.with_name(name), **options)
+    job = run_job(here, here.parent / name, **options)
     records = job.records()
     outcomes = {}
     for job_name, pid in job.result().items():
@@ -41,6 +42,7 @@ def run_scenarios(run_job, name, **options):
             records=[record for record in records if record["pid"] == pid],
             stderr=(job.directory / f"{job_name}.stderr").read_text(),
             result=json.loads(result.read_text()) if result.exists() else "the job failed",
+            directory=job.directory,
         )
     strangers = {record["pid"] for record in records} - set(job.result().values())
     assert not strangers, "the launcher or a loader's worker wrote a report"
@@ -56,7 +58,7 @@ def run_in_child(name, job):
 
 
 def main():
-    sys.path.insert(0, str(Path(__file__).parent))
+    sys.path[:0] = [str(Path(sys.argv[1]).parent), str(Path(__file__).parent)]
     module = __import__(Path(sys.argv[1]).stem)
     __import__("torch._dynamo")  # The first optimizer would import it in each child.
     pids = {}

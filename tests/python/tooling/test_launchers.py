@@ -38,6 +38,9 @@ def assert_only_the_two_workers_report(job):
         (pid, "pool") for pid in workers
     }
     assert len(list(job.directory.rglob("*.jsonl"))) == 2
+    assert len({record["run"] for record in job.records()}) == 1
+    assert {record["rank"] for record in job.records()} == {0, 1}
+    assert job.stderr.count("caulk: epoch 2 ") == 1
 
 
 def test_each_torchrun_rank_pools_and_writes_its_own_report(run_command, folder):
@@ -48,7 +51,6 @@ def test_each_torchrun_rank_pools_and_writes_its_own_report(run_command, folder)
         "python", "-m", "torch.distributed.run", *options, "train.py", gpu=True, directory=folder
     )
     assert_only_the_two_workers_report(job)
-    assert {record["rank"] for record in job.records("epoch")} == {0, 1}
 
 
 def test_each_spawned_process_pools_and_writes_its_own_report(run_command, folder):

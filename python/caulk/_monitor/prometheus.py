@@ -1,0 +1,99 @@
+"""`CAULK_PROMETHEUS`: a file in Prometheus's text format, as node_exporter's textfile collector reads.
+
+Labels take few values. Holders and lines, which could make any number of series, stay in the report.
+"""
+
+import math
+import os
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from caulk._message import say
+from caulk._monitor.metrics import Reading
+from caulk._native import ledger
+from caulk._report.text import printable
+from caulk._report.units import is_device
+
+_REFRESH_SECONDS = 10.0  # An epoch can last hours.
+
+
+def _chosen_path() -> Path | None:
+    """Absolute, so that a job which changes directory keeps its file."""
+    value = os.environ.get("CAULK_PROMETHEUS", "").strip()
+    if value.lower() in ("", "0", "false", "off", "no"):
+        return None
+    if value.lower() in ("1", "true", "on", "yes"):
+        return Path(ledger.identity().path).with_name("caulk.prom")
+    path = Path(os.path.abspath(os.path.expanduser(value)))
+    return path / "caulk.prom" if value.endswith("/") or os.path.isdir(path) else path
+
+
+_PATH = _chosen_path()
+
+
+class TextFile:
+    is_wanted = _PATH is not None
+
+    def __init__(self) -> None:
+        self._written_at = -math.inf
+        self._has_failed = False
+
+    def is_stale(self) -> bool:
+        return time.monotonic() - self._written_at >= _REFRESH_SECONDS
+
+    def write(self, reading: Reading) -> None:
+        """Renames a whole new file into place, so that a scrape never sees half of one."""
+        assert _PATH is not None
+        self._written_at, who = time.monotonic(), ledger.identity()
+        path = _PATH.with_stem(f"{_PATH.stem}-rank{who.rank}") if who.rank else _PATH
+        draft = path.with_name(f".{path.name}.{who.pid}.tmp")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            draft.write_text(
+                "".join(_lines(reading, f'run="{_escaped(who.run)}",rank="{who.rank}"')), "utf-8"
+            )
+            draft.replace(path)
+        except OSError as error:
+            with suppress(OSError):
+                draft.unlink()
+            if not self._has_failed:
+                self._has_failed = True
+                say(printable(f"cannot write {path} (CAULK_PROMETHEUS): {error.strerror}. The job goes on."))
+
+
+def _lines(reading: Reading, who: str) -> Iterator[str]:
+    def family(
+        name: str, meaning: str, values: Mapping[str, float] | float, label: str = "memory"
+    ) -> Iterator[str]:
+        yield f"# HELP caulk_{name} {meaning}\n"
+        yield f"# TYPE caulk_{name} {'counter' if name.endswith('_total') else 'gauge'}\n"
+        if isinstance(values, Mapping):
+            yield from (f'caulk_{name}{{{who},{label}="{key}"}} {value}\n' for key, value in values.items())
+        else:
+            yield f"caulk_{name}{{{who}}} {values}\n"
+
+    usage = reading.usage
+    leaked = Counter(dict.fromkeys(usage, 0))
+    for finding in reading.unbounded:
+        leaked[finding.memory] += finding.bytes
+    reserved = {memory: usage[memory].reserved for memory in filter(is_device, usage)}
+    yield from family("live_bytes", "Bytes in live blocks.", {memory: usage[memory].live for memory in usage})
+    yield from family(
+        "peak_bytes",
+        "The most live bytes since the last finished epoch began.",
+        {memory: usage[memory].peak for memory in usage},
+    )
+    yield from family("reserved_bytes", "Bytes held from the driver.", reserved)
+    yield from family("resident_bytes", "The process's anonymous and shared pages.", reading.resident)
+    yield from family("leak_bytes", "Bytes held by what leaks or grows without bound.", leaked)
+    yield from family("findings", "Findings that stand.", reading.counts(), label="verdict")
+    yield from family("epochs_total", "Epochs that have ended.", reading.epochs)
+    yield from family("steps_total", "Optimizer steps.", reading.steps)
+    yield from family("updated_timestamp_seconds", "When this file was written.", round(time.time(), 3))
+
+
+def _escaped(value: str) -> str:
+    return value.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
