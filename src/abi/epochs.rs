@@ -59,8 +59,8 @@ pub extern "C" fn caulk_private_open_epoch() -> *mut c_char {
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn caulk_private_restart_trends() {
-    guarded((), epochs::restart_trends);
+pub extern "C" fn caulk_private_restart_trends(is_keen: bool) {
+    guarded((), || epochs::restart_trends(is_keen));
 }
 
 #[unsafe(no_mangle)]

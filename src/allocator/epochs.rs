@@ -22,6 +22,7 @@ struct History {
     /// The sum of the closed epochs' lengths.
     clock: f64,
     trends: BTreeMap<Memory, Trends>,
+    is_keen: bool,
 }
 
 static HISTORY: ForkLock<History> = ForkLock::new();
@@ -46,7 +47,8 @@ pub fn close(length: f64, is_final: bool) -> EpochReport {
         let now = Moment { epoch, length, clock: history.clock };
         let observe = if is_final { Trends::observe_final } else { Trends::observe };
         for summary in &summaries {
-            observe(history.trends.entry(summary.memory).or_default(), now, &summary.lines);
+            let trends = history.trends.entry(summary.memory).or_insert_with(|| Trends::new(history.is_keen));
+            observe(trends, now, &summary.lines);
         }
     }
     EpochReport { index: epoch, length, r#final: is_final, usage: usage(&summaries) }
@@ -58,8 +60,8 @@ pub fn open() -> EpochReport {
     EpochReport { index: epoch, length: 0.0, r#final: false, usage: usage(&summaries) }
 }
 
-pub fn restart_trends() {
-    *HISTORY.lock() = History::default();
+pub fn restart_trends(is_keen: bool) {
+    *HISTORY.lock() = History { is_keen, ..History::default() };
 }
 
 /// Closes an epoch, prints it and records it: all that a program with no Python gets.

@@ -108,9 +108,15 @@ impl History {
 pub struct Trends {
     lines: HashMap<LineId, History>,
     standing: Vec<Trend>,
+    /// Whether a trend of any size is notable, as it is in a test with a tiny model.
+    is_keen: bool,
 }
 
 impl Trends {
+    pub fn new(is_keen: bool) -> Self {
+        Self { is_keen, ..Self::default() }
+    }
+
     /// The trends of the last epoch, fastest first. There are none unless together they are notable.
     pub fn standing(&self) -> &[Trend] {
         &self.standing
@@ -145,7 +151,7 @@ impl Trends {
                 epochs: found.rises,
             });
         }
-        if !is_notable(&self.standing) {
+        if !self.is_keen && !is_notable(&self.standing) {
             self.standing.clear();
         }
         self.sort();

@@ -171,9 +171,12 @@ def live_bytes() -> dict[str, int]:
     return dict(take_json(function("caulk_private_live_bytes", ctypes.c_void_p)()))
 
 
-def restart_trends() -> None:
-    """Forgets every rise so far, for when `length` changes its unit. Epochs keep their numbers."""
-    function("caulk_private_restart_trends", None)()
+def restart_trends(*, keen: bool = False) -> None:
+    """Forgets every rise so far, for when `length` changes its unit. Epochs keep their numbers.
+
+    With `keen`, no trend is too small to be listed, until the next restart.
+    """
+    function("caulk_private_restart_trends", None, ctypes.c_bool)(keen)
 
 
 def live_blocks(memory: str, lines: Iterable[int] | None = None, limit: int = 100_000) -> list[Block]:
