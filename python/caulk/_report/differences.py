@@ -37,7 +37,7 @@ def peaks_by_kind(process: Process) -> dict[str, int]:
     """By the name of a memory. Devices count as one, since each rank has its own."""
     peaks: Counter[str] = Counter()
     for memory, peak in process.peaks.items():
-        peaks["GPU" if is_device(memory) else memory_name(memory)] += peak.usage.peak
+        peaks["GPU memory" if is_device(memory) else memory_name(memory)] += peak.usage.peak
     return peaks
 
 

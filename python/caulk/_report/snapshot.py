@@ -11,6 +11,7 @@ from typing import Any
 
 from caulk._report import breakdowns
 from caulk._report.breakdowns import Breakdown, Stack
+from caulk._report.text import printable
 from caulk._report.units import in_order, is_device
 from caulk._report.value import Process
 
@@ -121,7 +122,8 @@ class _Device:
         """One list for each stack, which a pickle then holds once."""
         if stack not in self._frames:
             self._frames[stack] = [
-                {"filename": call.file, "line": call.line, "name": call.function} for call in stack
+                {"filename": printable(call.file), "line": call.line, "name": printable(call.function)}
+                for call in stack
             ]
         return self._frames[stack]
 

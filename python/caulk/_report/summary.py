@@ -104,7 +104,7 @@ def _peaks(report: Report) -> list[str]:
             line for each in in_order(process.peaks) for line in _breakdown(each, process.peaks[each].usage)
         ]
     whose = f" on {wording.name(process, report)}" if len(report.processes) > 1 else ""
-    title = f"Peaks by site{whose}, listed again wherever they change"
+    title = f"Peaks by site{whose}"
     return [title, *_indented([*_timeline(process.timeline), *wording.gaps(process)])]
 
 
@@ -128,7 +128,8 @@ def _timeline(timeline: tuple[EpochRecord, ...]) -> list[str]:
             previous = None  # A change over many epochs would be taken for that of one.
         lines.append(text.headline(record, previous))
         for memory in changes.get(index, ()):
-            lines += _indented(_breakdown(memory, record.usage[memory], broken_down.get(memory)))
+            earlier = None if index == highest else broken_down.get(memory)
+            lines += _indented(_breakdown(memory, record.usage[memory], earlier))
             broken_down[memory] = record.usage[memory]
         previous = record
     return lines
@@ -151,7 +152,7 @@ def _changes(timeline: tuple[EpochRecord, ...], noticeable: float) -> dict[int, 
 
 
 def _breakdown(memory: str, usage: Usage, earlier: Usage | None = None) -> list[str]:
-    """After the first, only the largest line and those that have moved."""
+    """With an earlier one, only the largest line and those that have moved since."""
     before, least = _by_line(earlier.peak_sites if earlier else ()), _SMALLEST_SHARE * usage.peak
     moved = [site for site in usage.peak_sites[1:] if abs(site.bytes - before.get(_line(site), 0)) >= least]
     if not (sites := [*usage.peak_sites[:1], *moved]):

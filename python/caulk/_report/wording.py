@@ -90,7 +90,7 @@ def endings(report: Report) -> list[str]:
     lines = _shortened(lines, _MOST_ENDINGS, "more ending")
     silent = [each for each in report.processes if each.ending.how not in ("finished", "exception")]
     if last := max((each.last_time or 0 for each in silent), default=0):
-        lines.append(f"The last record was written {duration(time.time() - last)} ago.")
+        lines.append(f"The last record was written {_moment(last)}.")
     if report.missing_ranks:
         lines.append(f"There is no file here from {text.ranks(report.missing_ranks)}.")
     return lines
@@ -146,6 +146,8 @@ def _ending(alike: Sequence[Process], subject: str) -> str:
     counts = ((process.epochs, "epoch"), (process.windows, "window"))
     spans = " and ".join(plural(*each) for each in counts if each[0])
     when = f"after {spans}" if spans else "within the first epoch"
+    if process.ending.how == "exception" and process.timeline and process.timeline[-1].final:
+        when = f"in or after {process.timeline[-1].name}"  # Exit ends an epoch, whole or not.
     it, is_, was, has = ("it", "is", "was", "has") if len(alike) == 1 else ("they", "are", "were", "have")
     predicate = {
         "finished": f"ended {when}",
@@ -156,6 +158,13 @@ def _ending(alike: Sequence[Process], subject: str) -> str:
     }[process.ending.how]
     cause = _SHORTAGES.get(process.ending.starved_of or "")
     return f"{subject} {predicate}." + (f" {cause}" if cause else "")
+
+
+def _moment(seconds: float) -> str:
+    if not 0 < seconds <= (now := time.time()):
+        return "by a clock that is ahead of this one, or wrong"
+    clock = time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(seconds))
+    return f"at {clock} UTC, {duration(now - seconds)} before this report"
 
 
 def _shortened(lines: list[str], most: int, noun: str) -> list[str]:

@@ -58,8 +58,16 @@ def test_folded_records_still_count(text):
     assert "517 older records had been folded" in said
 
 
+def test_the_epoch_that_an_exception_cut_short_is_not_called_whole(text):
+    said = text(epoch(0), epoch(1, final=True), record("exit", epochs=2, exception="KeyError"))
+    assert "It ended with KeyError in or after epoch 1." in said
+
+
 def test_a_job_on_another_host_may_be_killed_or_running(text):
-    assert "it was killed, or is still running" in text(epoch(0))
+    said = text(epoch(0, time=86400.0))
+    assert (
+        "it was killed, or is still running.\nThe last record was written at 1970-01-02 00:00:00 UTC" in said
+    )
 
 
 def test_a_warning_that_was_relieved_is_not_blamed_for_the_end(text):

@@ -2,7 +2,10 @@
 
 import pytest
 from playwright.sync_api import sync_playwright
+from reports import damage
 from reports.samples import HOSTILE, HOSTILE_AS_TEXT, LEAK, MIB, STORED, epoch, record, save, save_rank
+
+from caulk._cli import main
 
 pytestmark = pytest.mark.any_torch
 
@@ -135,6 +138,21 @@ def test_a_click_on_a_bar_picks_its_rank_among_many(open_page, tmp_path):
 def test_every_stored_report_is_drawn_and_fits_a_phone(open_page):
     for folder in (each for each in STORED.iterdir() if each.is_dir()):
         page = open_page(folder, width=390)
-        assert page.locator("#sites canvas").is_visible(), folder
+        assert any(sum(values) for _, values in plotted(page, "#sites")), folder
         assert page.locator("#flame button").count() > 1, folder
         assert page.evaluate("document.documentElement.scrollWidth") == 390, folder
+
+
+@pytest.mark.soak
+def test_the_pages_of_damaged_reports_are_drawn_without_errors(browser, tmp_path, capsys):
+    page, file, errors, drawn = browser.new_page(offline=True), tmp_path / "report.html", [], 0
+    page.on("pageerror", errors.append)
+    for seed in range(500):
+        damage.write_run(tmp_path, seed)
+        if main(["report", str(tmp_path), "--html", str(file)]) == 0:
+            page.goto(file.as_uri())
+            assert (errors, page.locator("#charts").is_visible()) == ([], True), f"seed {seed}"
+            drawn += 1
+    capsys.readouterr()
+    print(f"{drawn} pages of damaged reports")
+    assert drawn > 250

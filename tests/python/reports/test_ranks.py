@@ -66,7 +66,7 @@ def test_a_finding_that_ranks_share_is_given_once_and_singles_out_nobody(report,
         ({"findings": [LEAK, OTHER_LEAK]}, "only it has the leak in cache[*]"),
         ({"findings": []}, "it does not have the leak in model.trail.grad_fn"),
         ({"findings": [LEAK | {"bytes_per_epoch": 8 * MIB}]}, "gains +8.00 MiB/epoch, against +1.26 MiB"),
-        ({"slices": 180}, "its peak of GPU is 200 MiB, against 84.0 MiB"),
+        ({"slices": 180}, "its peak of GPU memory is 200 MiB, against 84.0 MiB"),
         ({"process": {"resident": 900 * MIB}}, "it has 900 MiB of RAM, against 400 MiB"),
         ({"ending": ("exit", {"exception": "KeyError"})}, "it ended with KeyError"),
         ({"ending": None}, "it has no exit record"),
@@ -120,7 +120,7 @@ def test_a_large_run_is_sampled_but_loses_no_peak_and_draws_a_bar_on_a_terminal(
     with suppress(OSError), open(screen, "rb", buffering=0) as file:  # A terminal ends with an error.
         while part := file.read(4096):
             drawn += part
-    assert "Rank 77 differs: its peak of GPU is 520 MiB" in said
+    assert "Rank 77 differs: its peak of GPU memory is 520 MiB" in said
     assert "epoch 13  GPU 5 20.0 MiB, peak 520 MiB" in said
     assert drawn.startswith(b"\rReading files [")
     assert b"] 1/130" in drawn

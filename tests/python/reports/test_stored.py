@@ -13,6 +13,7 @@ pytestmark = pytest.mark.any_torch
 # How the first process ended, its epochs and windows, and what holds each leak.
 EXPECTED = {
     "c_program": ("unknown", 7, 0, []),
+    "folded": ("finished", 150, 0, ["kept[*]"]),
     "host": ("finished", 6, 0, ["validation_losses[*].grad_fn"]),
     "killed": ("unknown", 9, 0, ["history[*]"]),
     "out_of_memory": ("exception", 1, 0, ["history[*]"]),

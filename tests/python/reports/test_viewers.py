@@ -64,6 +64,7 @@ def test_go_tool_pprof_reads_the_profile(report, two_ranks, program, tmp_path):
     in_use = pprof("-tagfocus=memory=cuda:0")
     assert "Type: inuse_space" in in_use
     assert "GPU: peak in epoch 5, in use at the end of epoch 4" in in_use
+    assert "site-packages" not in pprof("-hide=-packages/", "-sample_index=peak_space").partition("flat%")[2]
     assert under(in_use, 7) == 10 * MIB  # `remember`, twice an epoch.
     at_peak = pprof("-sample_index=peak_space", "-tagfocus=memory=cuda:0", "-nodefraction=0")
     assert f"accounting for {process['peaks']['cuda:0']['bytes']}B" in at_peak

@@ -32,7 +32,8 @@ def render(report: Report) -> str:
             kind="findings",
         ),
     ]
-    return "\n".join(tostring(part, encoding="unicode", method="html") for part in parts)
+    # As XML, since the HTML method leaves `<` as it is in attributes.
+    return "\n".join(tostring(part, encoding="unicode", short_empty_elements=False) for part in parts)
 
 
 def headline(report: Report) -> str:
@@ -110,7 +111,10 @@ def _card(verdict: str, badge: str, title: list[_Child], *body: _Child) -> Eleme
 
 
 def _sized(sites: Iterable[Site]) -> list[Element]:
-    return [_site(site, ", ".join(filter(None, [size(site.bytes), site.note]))) for site in sites]
+    return [
+        _tag("div", _tag("span", size(site.bytes), kind="size"), _site(site, site.note), kind="sized")
+        for site in sites
+    ]
 
 
 def _site(site: Site, note: str | None) -> Element:

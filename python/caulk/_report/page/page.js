@@ -23,8 +23,8 @@ function element(name, className, ...children) {
 }
 
 // Chart.js steps by powers of ten, which are not round in binary units.
-function byteAxis(highest) {
-  const stepSize = 2 ** Math.max(Math.ceil(Math.log2(highest / 6)), 0);
+function byteAxis(highest, mostSteps = 4) {
+  const stepSize = 2 ** Math.max(Math.ceil(Math.log2(highest / mostSteps)), 0);
   const callback = (value) => size(value).replace(/\.0+ |(\.\d)0 /, "$1 ");
   return { min: 0, ticks: { stepSize, callback }, border: { display: false } };
 }
@@ -40,14 +40,15 @@ function overTime(x, unit, datasets, { stacked = false, highest }) {
   const label = (item) => ` ${size(item.parsed.y)}  ${item.dataset.label}`;
   const isAlone = x.length === 1;
   return {
-    type: "line",
+    type: isAlone ? "bar" : "line",
     data: {
       datasets: datasets.map(({ values, colour, ...rest }) => ({
         data: values.map((y, index) => ({ x: x[index], y })),
         borderColor: colour,
         backgroundColor: colour,
         borderWidth: stacked ? 0 : 2,
-        pointRadius: isAlone ? 4 : stacked || x.length > MOST_MARKED_POINTS ? 0 : 2,
+        maxBarThickness: 64,
+        pointRadius: stacked || x.length > MOST_MARKED_POINTS ? 0 : 2,
         fill: stacked && "stack",
         clip: false,
         ...rest,
@@ -58,13 +59,14 @@ function overTime(x, unit, datasets, { stacked = false, highest }) {
       scales: {
         x: {
           type: "linear",
-          min: x[0] - isAlone,
-          max: x.at(-1) + isAlone,
+          min: x[0],
+          max: x.at(-1),
+          ...(isAlone && { min: x[0] - 0.5, max: x[0] + 0.5, offset: false, stacked }),
           ticks: { precision: 0, maxTicksLimit: 12, maxRotation: 0, includeBounds: false },
           title: { display: true, text: unit, padding: 0 },
           grid: { display: false },
         },
-        y: { ...byteAxis(highest), stacked },
+        y: { ...byteAxis(highest, stacked ? 7 : 4), stacked },
       },
       plugins: {
         legend: { display: !stacked, align: "end", labels: { boxWidth: 14, boxHeight: 2 } },
@@ -104,7 +106,7 @@ function drawSites(memory, series, unit) {
     const swatch = element("i", "");
     swatch.style.background = colour;
     // A record lists only its largest lines, so one that is missing from the last may still hold a little.
-    const last = values.at(-1) ? size(values.at(-1)) : "little";
+    const last = values.at(-1) ? size(values.at(-1)) : "small";
     const parts = [element("span", "place", place), element("span", "size", last)];
     return Object.assign(element("li", "", swatch, ...parts, element("code", "", source)), { title: source });
   };
@@ -126,14 +128,26 @@ function drawRanks(chosen, memory) {
     find("#rank").value = bar.index;
     setTimeout(showRank); // The chart must outlive its own event.
   };
+  // Among many ranks a bar is thinner than a pixel, so those that matter get a dot too.
+  const isCrowded = peaks.length > MOST_MARKED_POINTS;
+  const colours = data.processes.map(shade);
+  const dots = {
+    type: "line",
+    data: peaks,
+    showLine: false,
+    clip: false,
+    backgroundColor: colours,
+    pointRadius: data.processes.map((each) => (each === chosen || each.differs ? 4 : 0)),
+  };
+  const bars = { data: peaks, backgroundColor: colours, maxBarThickness: 48, order: 1 };
   plot("#ranks", {
     type: "bar",
     data: {
       labels: data.processes.map((each) => each.name.replace(/^rank /, "")),
-      datasets: [{ data: peaks, backgroundColor: data.processes.map(shade), maxBarThickness: 48 }],
+      datasets: isCrowded ? [bars, dots] : [bars],
     },
     options: {
-      datasets: { bar: peaks.length > 64 ? { barPercentage: 1, categoryPercentage: 1, inflateAmount: 0.5 } : {} },
+      datasets: { bar: isCrowded ? { barPercentage: 1, categoryPercentage: 1, inflateAmount: 0.5 } : {} },
       interaction: { mode: "index", intersect: false },
       onClick: pick,
       scales: {
@@ -146,7 +160,10 @@ function drawRanks(chosen, memory) {
       },
       plugins: {
         legend: { display: false },
-        tooltip: { callbacks: { title: ([item]) => `rank ${item.label}`, label: (item) => ` ${size(item.raw)}` } },
+        tooltip: {
+          filter: (item) => item.datasetIndex === 0,
+          callbacks: { title: ([item]) => item && `rank ${item.label}`, label: (item) => ` ${size(item.raw)}` },
+        },
       },
     },
   });
