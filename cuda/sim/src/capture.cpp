@@ -40,6 +40,7 @@ CUresult check_no_capture(int device, bool blocking_streams_only) {
 }
 
 API CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
+  ENTER("cuThreadExchangeStreamCaptureMode");
   std::swap(*mode, thread_mode);
   return CUDA_SUCCESS;
 }

@@ -56,6 +56,9 @@ CUresult bind_primary_context() {
 API CUresult cuInit(unsigned flags) {
   LOCK();
   if (flags) return CUDA_ERROR_INVALID_VALUE;
+  if (initialized) return CUDA_SUCCESS;
+  COUNT("cuInit");
+  TRY(injected_failure("cuInit"));
   initialized = config().devices > 0;
   return initialized ? CUDA_SUCCESS : CUDA_ERROR_NO_DEVICE;
 }
@@ -220,6 +223,7 @@ API CUresult cuCtxGetDevice(CUdevice* device) {
 }
 
 API CUresult cuCtxSynchronize() {
+  announce_wait();
   ENTER("cuCtxSynchronize");
   int device;
   TRY(current_device(&device));

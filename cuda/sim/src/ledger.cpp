@@ -31,6 +31,7 @@ Config& config() {
   static Config value{
       .devices = int(std::min<size_t>(setting("SIMGPU_DEVICES", 1), kMaxDevices)),
       .memory = setting("SIMGPU_MEMORY", size_t{80} << 30),
+      .addresses = setting("SIMGPU_ADDRESSES", size_t{56} << 40),
       .copy_limit = setting("SIMGPU_COPY_LIMIT", SIZE_MAX),
       .cudnn_workspace = setting("SIMGPU_CUDNN_WORKSPACE", 0),
       .lag = setting("SIMGPU_LAG", 0),
@@ -51,13 +52,29 @@ struct Failure {
   std::string name;
   uint64_t at_count;
   CUresult error;
+  bool lasts;
+  const char* struck = nullptr;
 };
+constexpr char kAnyCall[] = "*";
+static uint64_t all_calls = 0;
+static void (*call_observer)(const char*) = nullptr;
 static auto& failures = immortal<std::vector<Failure>>();
 
 CUresult injected_failure(const char* name) {
-  for (const Failure& failure : failures)
-    if (failure.name == name && failure.at_count == counter(name)) return failure.error;
+  ++all_calls;
+  if (call_observer) call_observer(name);
+  for (Failure& failure : failures) {
+    bool is_due = failure.name == kAnyCall ? failure.at_count == all_calls
+                                           : failure.name == name && failure.at_count == counter(name);
+    if (is_due) failure.struck = name;
+    if (is_due || (failure.lasts && failure.struck && !strcmp(failure.struck, name))) return failure.error;
+  }
   return CUDA_SUCCESS;
+}
+
+static void add_failure(std::string name, uint64_t nth, CUresult error, bool lasts) {
+  LOCK();
+  failures.push_back({name, (name == kAnyCall ? all_calls : counter(name.c_str())) + nth, error, lasts});
 }
 
 CUresult charge(int device, size_t bytes) {
@@ -96,9 +113,29 @@ API void simgpu_set_lag(uint64_t launches) {
 
 // The `nth` call from now (1 is the next) that is counted as `name` does nothing and returns
 // `error`.
-API void simgpu_fail(const char* name, uint64_t nth, CUresult error) {
+API void simgpu_fail(const char* name, uint64_t nth, CUresult error) { add_failure(name, nth, error, false); }
+
+// The same, but every later call of the name that was struck fails too, until failures are cleared.
+API void simgpu_keep_failing(const char* name, uint64_t nth, CUresult error) {
+  add_failure(name, nth, error, true);
+}
+
+// The call that the newest failure has struck; null if it is still waiting.
+API const char* simgpu_struck() {
   LOCK();
-  failures.push_back({name, counter(name) + nth, error});
+  return failures.empty() ? nullptr : failures.back().struck;
+}
+
+// `observer` is given the name of each call that could be failed. Null removes it.
+API void simgpu_observe_calls(void (*observer)(const char*)) {
+  LOCK();
+  call_observer = observer;
+}
+
+API void simgpu_inventory(Inventory* held) {
+  LOCK();
+  *held = {.events = count_events()};
+  count_virtual_memory(*held);
 }
 
 API void simgpu_clear_failures() {

@@ -45,8 +45,8 @@ static const ErrorText& describe(CUresult code) {
 }
 
 API CUresult cuGetErrorName(CUresult code, const char** name) {
-  *name = describe(code).name;
-  return CUDA_SUCCESS;
+  *name = code > CUDA_ERROR_UNKNOWN ? nullptr : describe(code).name;
+  return *name ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 API CUresult cuGetErrorString(CUresult code, const char** text) {
   *text = describe(code).text;

@@ -9,23 +9,24 @@
 namespace sim {
 
 // A fixed place makes device addresses, and so allocators' choices, repeatable.
-constexpr uintptr_t kArenaBase = uintptr_t{24} << 40;
-constexpr size_t kArenaSize = size_t{56} << 40;
+static uintptr_t arena_base = uintptr_t{24} << 40;
 constexpr int kAnonymous = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
 
 static Ranges& arena() {
   static Ranges& ranges = []() -> Ranges& {
-    if (mmap((void*)kArenaBase, kArenaSize, PROT_NONE, kAnonymous | MAP_FIXED_NOREPLACE, -1, 0) ==
-        MAP_FAILED) {
+    // valgrind takes the place for a hint.
+    size_t size = config().addresses;
+    void* start = mmap((void*)arena_base, size + kPage, PROT_NONE, kAnonymous | MAP_FIXED_NOREPLACE, -1, 0);
+    if (start == MAP_FAILED) {
       perror("simgpu: cannot reserve the device address space");
       abort();
     }
-    return *new Ranges(kArenaBase, kArenaSize);
+    return *new Ranges(arena_base = round_up(uintptr_t(start), kPage), size);
   }();
   return ranges;
 }
 
-bool is_device_address(uintptr_t address) { return address - kArenaBase < kArenaSize; }
+bool is_device_address(uintptr_t address) { return address - arena_base < config().addresses; }
 
 uintptr_t reserve_addresses(size_t size, size_t alignment, uintptr_t hint) {
   return arena().take(size, alignment, hint);
@@ -88,7 +89,7 @@ API CUresult cuMemAlloc(CUdeviceptr* pointer, size_t size) {
   TRY(current_device(&device));
   TRY(check_unsafe_call());
   if (!size) return CUDA_ERROR_INVALID_VALUE;
-  if (size > kArenaSize) return CUDA_ERROR_OUT_OF_MEMORY;
+  if (size > config().addresses) return CUDA_ERROR_OUT_OF_MEMORY;
   uintptr_t base;
   TRY(size <= kSharedLimit ? take_shared(device, round_up(size, kSharedAlignment), &base)
                            : take_pages(device, round_up(size, kPage), &base));

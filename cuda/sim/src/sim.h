@@ -46,12 +46,16 @@ inline bool initialized = false;
 // ledger.cpp
 struct Config {
   int devices;
-  size_t memory, copy_limit, cudnn_workspace;
+  size_t memory, addresses, copy_limit, cudnn_workspace;
   uint64_t lag;
   bool backed;
 };
 struct Account {
   size_t capacity, used, peak;
+};
+// What the process holds from the driver, on all devices.
+struct Inventory {
+  uint64_t handles, mappings, address_bytes, events;
 };
 Config& config();
 Account& account(int device);
@@ -72,6 +76,7 @@ uintptr_t reserve_addresses(size_t size, size_t alignment, uintptr_t hint = 0);
 void release_addresses(uintptr_t base, size_t size);
 void drop_backing(uintptr_t base, size_t size);
 bool is_device_address(uintptr_t address);
+void count_virtual_memory(Inventory& held);
 // `physical` numbers the first byte of memory behind the extent; aliases have the same number.
 struct Extent {
   uintptr_t base = 0;
@@ -109,6 +114,8 @@ struct Capture {
 CUresult find_stream(CUstream handle, Stream** stream);
 CUresult submit(CUstream handle, Work work = {});
 CUresult synchronize_device(int device);
+void announce_wait();
+size_t count_events();
 Frontier all_work(int device);
 bool precedes(const Frontier& work, const Frontier& point);
 CUresult check_unsafe_call();

@@ -17,6 +17,10 @@ struct Event {
 static auto& streams = immortal<std::unordered_map<CUstream, Stream*>>();
 static auto& events = immortal<std::unordered_map<CUevent, std::unique_ptr<Event>>>();
 static Stream* const default_streams = new Stream[kMaxDevices];
+// Streams that no handle names: destroyed ones until their work is done, and each thread's own.
+static auto& destroyed_streams = immortal<std::vector<Stream*>>();
+static auto& thread_streams = immortal<std::vector<Stream*>>();
+static void (*wait_observer)() = nullptr;
 static uint64_t now = 0, device_finished[kMaxDevices], idle_polls = 0;
 
 static bool is_default(const Stream* stream) { return stream == &default_streams[stream->device]; }
@@ -42,16 +46,38 @@ bool precedes(const Frontier& work, const Frontier& point) {
   return true;
 }
 
-// The last piece of work on every stream of a device.
+static bool is_busy(Stream* stream) {
+  auto last = stream->frontier.find(stream);
+  return last != stream->frontier.end() && !seen_finished(stream, last->second);
+}
+
+// The last piece of work on every stream of a device, unless the host saw it finish.
 Frontier all_work(int device) {
   Frontier work;
   auto add = [&](Stream* stream) {
-    if (auto last = stream->frontier.find(stream); last != stream->frontier.end()) work.insert(*last);
+    if (stream->device == device && is_busy(stream)) work[stream] = stream->frontier[stream];
   };
+  std::erase_if(destroyed_streams, std::not_fn(is_busy));
   add(&default_streams[device]);
-  for (auto [handle, stream] : streams)
-    if (stream->device == device) add(stream);
+  for (auto [handle, stream] : streams) add(stream);
+  for (Stream* stream : destroyed_streams) add(stream);
+  for (Stream* stream : thread_streams) add(stream);
   return work;
+}
+
+size_t count_events() { return events.size(); }
+
+// `observer` runs, outside the lock, whenever a thread is about to wait for an event or a device.
+API void simgpu_observe_waits(void (*observer)()) { wait_observer = observer; }
+
+void announce_wait() {
+  if (wait_observer) wait_observer();
+}
+
+static Stream* this_threads_stream(int device) {
+  static thread_local Stream* own[kMaxDevices];
+  if (!own[device]) thread_streams.push_back(own[device] = new Stream{.device = device});
+  return own[device];
 }
 
 static CUresult poll(const Frontier& frontier) {
@@ -71,7 +97,8 @@ CUresult find_stream(CUstream handle, Stream** stream) {
   if (!handle || handle == CU_STREAM_LEGACY || handle == CU_STREAM_PER_THREAD) {
     int device;
     TRY(current_device(&device));
-    (*stream = &default_streams[device])->device = device;
+    *stream = handle == CU_STREAM_PER_THREAD ? this_threads_stream(device) : &default_streams[device];
+    (*stream)->device = device;
     return CUDA_SUCCESS;
   }
   auto it = streams.find(handle);
@@ -131,7 +158,10 @@ API CUresult cuStreamCreate(CUstream* handle, unsigned flags) {
 // The Stream itself is kept, as frontiers may still name it.
 API CUresult cuStreamDestroy(CUstream handle) {
   ENTER("cuStreamDestroy");
-  return streams.erase(handle) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_HANDLE;
+  auto entry = streams.extract(handle);
+  if (!entry) return CUDA_ERROR_INVALID_HANDLE;
+  destroyed_streams.push_back(entry.mapped());
+  return CUDA_SUCCESS;
 }
 
 API CUresult cuStreamGetPriority(CUstream handle, int* priority) {
@@ -181,6 +211,7 @@ API CUresult cuStreamWaitEvent(CUstream handle, CUevent event_handle, unsigned) 
     if (stream->capture && event->recorded)
       return invalidate(*stream->capture, CUDA_ERROR_STREAM_CAPTURE_ISOLATION);
     merge(stream->frontier, event->frontier);
+    std::erase_if(stream->frontier, [](auto work) { return seen_finished(work.first, work.second); });
     return CUDA_SUCCESS;
   }
   Capture& capture = *event->capture;
@@ -251,6 +282,7 @@ API CUresult cuEventQuery(CUevent handle) {
 }
 
 API CUresult cuEventSynchronize(CUevent handle) {
+  announce_wait();
   ENTER("cuEventSynchronize");
   Event* event;
   TRY(observe_event(handle, &event));

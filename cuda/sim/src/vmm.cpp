@@ -83,6 +83,12 @@ static bool whole_mappings(uintptr_t base, size_t size) {
   return size && covered == size;
 }
 
+void count_virtual_memory(Inventory& held) {
+  held.handles = physicals.size();
+  held.mappings = mappings.size();
+  for (auto& [base, reservation] : reservations) held.address_bytes += reservation.size;
+}
+
 Extent find_mapping(uintptr_t address) {
   auto it = find_range(mappings, address);
   if (it == mappings.end()) return {};

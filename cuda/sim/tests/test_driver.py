@@ -132,6 +132,13 @@ def test_an_injected_failure_strikes_once_and_changes_nothing(charged):
     assert call("cuCtxSynchronize") == OK
 
 
+def test_a_lasting_failure_keeps_to_the_call_that_it_struck():
+    call("simgpu_keep_failing", b"*", 2, UNSUPPORTED)
+    statuses = [launch(0), call("cuCtxSynchronize"), launch(0), call("cuCtxSynchronize")]
+    simgpu.clear_failures()
+    assert statuses == [OK, UNSUPPORTED, OK, UNSUPPORTED]
+
+
 def test_events_complete_late():
     simgpu.set_lag(2)
     stream, event = make("cuStreamCreate", NON_BLOCKING), make("cuEventCreate", 0)
@@ -200,6 +207,23 @@ def move_after_a_fence(block, alias, stream, other):
     use_and_free(alias, other)
 
 
+def move_while_a_destroyed_stream_works(block, alias, stream, other):
+    launch(reader := make("cuStreamCreate", NON_BLOCKING))
+    call("cuStreamDestroy_v2", reader)
+    use_and_free(block, stream)
+    for waited in (stream, 0):
+        call("cuStreamSynchronize", waited)
+    use_and_free(alias, other)
+
+
+def move_between_two_threads_own_streams(block, alias, _stream, _other):
+    context, per_thread = make("cuCtxGetCurrent"), 2
+    use_and_free(block, per_thread)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(call, "cuCtxSetCurrent", context)
+        pool.submit(use_and_free, alias, per_thread)
+
+
 def unmap_early(block, _alias, stream, _other):
     use_and_free(block, stream)
     call("cuMemUnmap", block, PAGE)
@@ -219,6 +243,8 @@ def audited(allocator):
         (hand_out_both_aliases, "live blocks share physical bytes"),
         (move_without_waiting, "a block reuses bytes that another stream may still be using"),
         (move_after_waiting_for_the_owner, "bytes changed stream before a device-wide fence"),
+        (move_while_a_destroyed_stream_works, "bytes changed stream before a device-wide fence"),
+        (move_between_two_threads_own_streams, "a block reuses bytes that another stream may still be using"),
         (unmap_early, "memory was unmapped under unfinished work"),
         (move_after_a_fence, None),
     ],
