@@ -11,6 +11,9 @@ BIN := build/torch-$(TORCH)/bin
 INSTALLED := build/torch-$(TORCH)/installed
 ENVIRONMENTS := $(sort $(foreach version,$(TORCH_VERSIONS) $(TORCH),build/torch-$(version)/installed))
 TORCH_TESTS := $(addprefix test-torch-,$(sort $(TORCH_VERSIONS) $(TORCH)))
+# Stack capture is also tested on these.
+OTHER_PYTHONS := build/python-3.14t/bin/python
+export TEST_PYTHONS ?= $(subst $() ,:,$(abspath $(OTHER_PYTHONS)))
 CXX_FILES = $(shell find cuda benches tests include -name '*.cpp' -o -name '*.h' -o -name '*.c' 2>/dev/null)
 
 unexport CAULK
@@ -45,7 +48,7 @@ lint: $(INSTALLED)
 	cargo clippy --locked --all-targets -- -D warnings
 
 # The suites are independent and mostly use one core each. All of them run even if one fails.
-test: $(ENVIRONMENTS) library
+test: $(ENVIRONMENTS) $(OTHER_PYTHONS) library
 	$(MAKE) --no-print-directory --keep-going --jobs=$$(nproc) --output-sync=target \
 		$(TORCH_TESTS) lint test-rust test-install --old-file=library
 
@@ -55,13 +58,13 @@ test-rust:
 test-install: $(INSTALLED) library
 	$(BIN)/python -m pytest -q -p no:cacheprovider tests/python/install
 
-$(TORCH_TESTS): test-torch-%: build/torch-%/installed library
+$(TORCH_TESTS): test-torch-%: build/torch-%/installed $(OTHER_PYTHONS) library
 	.ci/test-torch build/torch-$* $(if $(filter $*,$(TORCH)),,-m 'not any_torch')
 
-test-matrix: $(UV) library
+test-matrix: $(UV) $(OTHER_PYTHONS) library
 	UV=$(UV) .ci/test-matrix $(ONLY)
 
-soak: $(INSTALLED) library
+soak: $(INSTALLED) $(OTHER_PYTHONS) library
 	PROPTEST_CASES=20000 cargo test --locked --test pool --test trace
 	PROPTEST_CASES=20000 cargo test --locked --lib settings
 	$(BIN)/python -m pytest -q -p no:cacheprovider --soak --durations=0 -rP
@@ -75,6 +78,9 @@ bench-docs: $(INSTALLED) library
 $(UV):
 	$(PYTHON) -m venv build/tools
 	build/tools/bin/python -m pip install --quiet uv
+
+build/python-%/bin/python: | $(UV)
+	UV=$(UV) .ci/install-python $*
 
 build/torch-%/installed: pyproject.toml hatch_build.py python/caulk.pth | $(UV)
 	$(UV) venv --quiet --allow-existing --python build/tools/bin/python $(@D)

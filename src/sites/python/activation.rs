@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_int};
 use std::iter::successors;
 use std::sync::OnceLock;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicPtr, Ordering};
 use std::{env, ptr};
 
 use super::api::{Api, Gil, Method, Object, Raw};
@@ -24,8 +24,6 @@ pub enum Refusal {
     NotCPython,
     #[error("the frames of Python {0}.{1} are unknown to this release, which reads 3.10 to 3.14")]
     UnknownVersion(u32, u32),
-    #[error("the frames of free-threaded Python are unknown to this release")]
-    FreeThreaded,
     #[error("the frames of this Python are not laid out as in CPython {0}.{1}")]
     Mismatch(u32, u32),
 }
@@ -69,13 +67,12 @@ pub unsafe fn start() -> Result<(), Refusal> {
 
     let version = sys.attribute(c"hexversion").and_then(|version| version.number()).unwrap_or(0);
     let (major, minor) = (version >> 24, version >> 16 & 0xff);
-    let layout = Layout::of_version(major, minor).ok_or(Refusal::UnknownVersion(major, minor))?;
-    if sys.attribute(c"abiflags").is_some_and(|flags| flags.text().contains('t')) {
-        return Err(Refusal::FreeThreaded);
-    }
+    let is_free_threaded = sys.attribute(c"abiflags").is_some_and(|flags| flags.text().contains('t'));
+    let layout =
+        Layout::of_version(major, minor, is_free_threaded).ok_or(Refusal::UnknownVersion(major, minor))?;
     let interpreter = Interpreter { api, layout };
     check_layout(&interpreter, &sys).ok_or(Refusal::Mismatch(major, minor))?;
-    stop_at_exit(&gil).and_then(|()| watch_code_deaths(&gil)).ok_or(Refusal::NotCPython)?;
+    stop_at_exit(&gil).and_then(|()| watch_code_deaths(&gil, &layout)).ok_or(Refusal::NotCPython)?;
     follow_main_thread();
     let _ = INTERPRETER.set(interpreter);
     SOURCE.store(PYTHON, Ordering::Release);
@@ -103,7 +100,8 @@ fn check_layout(interpreter: &Interpreter, sys: &Object<'_>) -> Option<()> {
         let fits = place.code == code.address()
             && holds(layout.file, c"co_filename")?
             && holds(layout.function, c"co_name")?
-            && holds(layout.line_table, c"co_linetable")?;
+            && holds(layout.line_table, c"co_linetable")?
+            && layout.finds_copies(place.code);
         // SAFETY: the code object is alive, and the one pointer that is followed has just been checked.
         let read_line = || codes::read_line(interpreter, unsafe { Direct::new() }, place);
         if !fits || line.is_some_and(|line| line != read_line()) {
@@ -150,9 +148,8 @@ fn stop_at_exit(gil: &Gil) -> Option<()> {
 }
 
 /// Wraps `PyCode_Type.tp_dealloc`, which unlike a code watcher exists on every version.
-fn watch_code_deaths(_: &Gil) -> Option<()> {
+fn watch_code_deaths(_: &Gil, layout: &Layout) -> Option<()> {
     type Destructor = unsafe extern "C" fn(Raw);
-    const DESTRUCTOR_OFFSET: usize = 48;
     static ORIGINAL: OnceLock<Destructor> = OnceLock::new();
 
     unsafe extern "C" fn destroy(code: Raw) {
@@ -163,12 +160,12 @@ fn watch_code_deaths(_: &Gil) -> Option<()> {
         }
     }
 
-    // SAFETY: the type object is writable, its layout up to this field has never changed, and the GIL
-    // keeps every other user of it out.
+    // SAFETY: the type object is writable, and its layout up to this field depends only on the size of
+    // an object's header, which the check has shown. With no GIL, other threads may be reading the word.
     unsafe {
-        let slot = linker::find_global(c"PyCode_Type")?.byte_add(DESTRUCTOR_OFFSET).cast::<Destructor>();
+        let slot = linker::find_global(c"PyCode_Type")?.byte_add(layout.destructor).cast::<Destructor>();
         if ORIGINAL.set(slot.read()).is_ok() {
-            slot.write(destroy);
+            AtomicPtr::from_ptr(slot.cast().as_ptr()).store(destroy as *mut (), Ordering::Release);
         }
     }
     Some(())

@@ -24,6 +24,8 @@ pub struct Layout {
     pub function: usize,
     pub first_line: usize,
     pub line_table: usize,
+    /// In a type object.
+    pub destructor: usize,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -33,6 +35,16 @@ pub struct Modern {
     // In a code object.
     bytecode: usize,
     first_traceable: usize,
+    copies: Option<Copies>,
+}
+
+/// Free-threaded 3.14 gives each thread its own copy of the bytecode that it runs.
+#[derive(Clone, Copy, Debug)]
+struct Copies {
+    /// In a frame.
+    index: usize,
+    /// In a code object. The table is a length and then the copies, of which the first is the original.
+    table: usize,
 }
 
 const OWNED_BY_GENERATOR: u8 = 1;
@@ -52,6 +64,7 @@ const V3_10: Layout = Layout {
     function: 112,
     first_line: 40,
     line_table: 120,
+    destructor: 48,
 };
 const V3_11: Layout = Layout {
     top: 56,
@@ -59,28 +72,48 @@ const V3_11: Layout = Layout {
     previous: 48,
     code: 32,
     instruction: 56,
-    modern: Some(Modern { owner: 69, bytecode: 184, first_traceable: 168 }),
+    modern: Some(Modern { owner: 69, bytecode: 184, first_traceable: 168, copies: None }),
     file: 112,
     function: 120,
     first_line: 72,
     line_table: 136,
+    destructor: 48,
 };
 const V3_12: Layout = Layout {
     top_in_c_frame: Some(0),
     previous: 8,
     code: 0,
-    modern: Some(Modern { owner: 70, bytecode: 192, first_traceable: 176 }),
+    modern: Some(Modern { owner: 70, bytecode: 192, first_traceable: 176, copies: None }),
     first_line: 68,
     ..V3_11
 };
 const V3_13: Layout = Layout {
     top: 72,
     top_in_c_frame: None,
-    modern: Some(Modern { owner: 70, bytecode: 200, first_traceable: 184 }),
+    modern: Some(Modern { owner: 70, bytecode: 200, first_traceable: 184, copies: None }),
     ..V3_12
 };
 const V3_14: Layout =
-    Layout { modern: Some(Modern { owner: 74, bytecode: 208, first_traceable: 192 }), ..V3_13 };
+    Layout { modern: Some(Modern { owner: 74, bytecode: 208, first_traceable: 192, copies: None }), ..V3_13 };
+/// A free-threaded object's header is 16 bytes longer.
+const V3_13_FREE: Layout = Layout {
+    modern: Some(Modern { owner: 70, bytecode: 216, first_traceable: 200, copies: None }),
+    file: 128,
+    function: 136,
+    first_line: 84,
+    line_table: 152,
+    destructor: 64,
+    ..V3_13
+};
+const V3_14_FREE: Layout = Layout {
+    modern: Some(Modern {
+        owner: 78,
+        bytecode: 232,
+        first_traceable: 208,
+        copies: Some(Copies { index: 72, table: 224 }),
+    }),
+    ..V3_13_FREE
+};
 
 /// The instruction that a frame is at.
 #[derive(Clone, Copy, Debug)]
@@ -93,9 +126,12 @@ pub struct Place {
 }
 
 impl Layout {
-    pub fn of_version(major: u32, minor: u32) -> Option<Self> {
-        let index = minor.checked_sub(10).filter(|_| major == 3)?;
-        [V3_10, V3_11, V3_12, V3_13, V3_14].get(index as usize).copied()
+    pub fn of_version(major: u32, minor: u32, is_free_threaded: bool) -> Option<Self> {
+        let (oldest, layouts) = match is_free_threaded {
+            false => (10, &[V3_10, V3_11, V3_12, V3_13, V3_14][..]),
+            true => (13, &[V3_13_FREE, V3_14_FREE][..]),
+        };
+        layouts.get(minor.checked_sub(oldest).filter(|_| major == 3)? as usize).copied()
     }
 
     /// The addresses of a thread's frames, innermost first.
@@ -116,11 +152,17 @@ impl Layout {
     pub fn hash(&self, memory: Direct, frames: impl Iterator<Item = usize>) -> Key {
         let word = |address| memory.word(address).unwrap_or(0);
         let (code, instruction) = (self.code, self.instruction);
-        if self.modern.is_some() {
-            frames.fold(Key::PYTHON, |key, frame| key.with(word(frame + instruction)))
-        } else {
-            let index = |frame| memory.int(frame + instruction).unwrap_or(0) as usize;
-            frames.fold(Key::PYTHON, |key, frame| key.with(word(frame + code)).with(index(frame)))
+        match self.modern {
+            Some(Modern { copies: None, .. }) => {
+                frames.fold(Key::PYTHON, |key, frame| key.with(word(frame + instruction)))
+            }
+            // A copy can die before its code object, unseen, and leave its address to another's.
+            Some(_) => frames
+                .fold(Key::PYTHON, |key, frame| key.with(word(frame + code)).with(word(frame + instruction))),
+            None => {
+                let index = |frame| memory.int(frame + instruction).unwrap_or(0) as usize;
+                frames.fold(Key::PYTHON, |key, frame| key.with(word(frame + code)).with(index(frame)))
+            }
         }
     }
 
@@ -135,10 +177,37 @@ impl Layout {
         if owner >= OWNED_BY_INTERPRETER {
             return None;
         }
-        let offset = memory.word(at)?.wrapping_sub(code.wrapping_add(modern.bytecode));
+        let copy = modern.copies.map_or(Some(0), |copies| memory.int(frame.wrapping_add(copies.index)))?;
+        let start = match modern.copies {
+            Some(copies) if copy != 0 => copies.start(code, copy)?,
+            _ => code.wrapping_add(modern.bytecode),
+        };
+        let offset = memory.word(at)?.wrapping_sub(start);
         let instruction = (offset.cast_signed() / 2) as i32;
         let first = memory.int(code.wrapping_add(modern.first_traceable))?;
         Some(Place { code, instruction, has_started: owner == OWNED_BY_GENERATOR || instruction >= first })
+    }
+
+    /// Whether any table of copies is where it should be, which the main thread's frames do not show.
+    pub fn finds_copies(&self, code: usize) -> bool {
+        let Some(Modern { bytecode, copies: Some(copies), .. }) = self.modern else { return true };
+        copies.start(code, 0) == Some(code + bytecode)
+    }
+}
+
+impl Copies {
+    /// Another thread may replace the table with a longer one and free it, even while it is being read.
+    fn start(self, code: usize, index: i32) -> Option<usize> {
+        let memory = &Careful::new().ok()?;
+        let table = || memory.word(code.wrapping_add(self.table));
+        loop {
+            let before = table()?;
+            let start =
+                memory.word(before.wrapping_add(size_of::<usize>() * (1 + index.unsigned_abs() as usize)));
+            if table()? == before {
+                return start;
+            }
+        }
     }
 }
 
@@ -202,9 +271,13 @@ mod tests {
 
     #[test]
     fn only_the_listed_versions_have_a_layout() {
-        let known = |(major, minor)| Layout::of_version(major, minor).is_some();
-        assert!([(3, 10), (3, 14)].into_iter().all(known));
-        assert!(![(3, 9), (3, 15), (4, 11)].into_iter().any(known));
+        let known = |(major, minor, is_free)| Layout::of_version(major, minor, is_free).is_some();
+        assert!([(3, 10, false), (3, 14, false), (3, 13, true), (3, 14, true)].into_iter().all(known));
+        assert!(
+            ![(3, 9, false), (3, 15, false), (4, 11, false), (3, 12, true), (3, 15, true)]
+                .into_iter()
+                .any(known)
+        );
     }
 
     #[test]

@@ -1,4 +1,7 @@
-"""Compares captured stacks with the interpreter's own. It needs no torch, so any Python can run it."""
+"""Compares captured stacks with the interpreter's own. It needs no torch, so any Python can run it.
+
+Its argument, if any, multiplies the work of the threads.
+"""
 
 import asyncio
 import atexit
@@ -6,12 +9,15 @@ import ctypes
 import gc
 import json
 import os
+import signal
 import sys
 import threading
 import time
+from contextlib import suppress
 
-from caulk._native import ledger, library
+from caulk._native import heap, ledger, library
 
+ROUNDS = int(sys.argv[1]) if sys.argv[1:] else 1
 results = {}
 capture = library.function("caulk_private_current_site", ctypes.c_uint32)  # Releases the GIL.
 
@@ -65,7 +71,7 @@ def under_load():
     seen, stop = [], threading.Event()
 
     def walk():
-        seen.extend(nest(turn % 20, Odd).seen for turn in range(400))
+        seen.extend(nest(turn % 20, Odd).seen for turn in range(400 * ROUNDS))
 
     def churn():
         while not stop.is_set():
@@ -84,6 +90,101 @@ def under_load():
     return [matches(*pair) for pair in seen]
 
 
+def on_new_thread(call):
+    seen = []
+    thread = threading.Thread(target=lambda: seen.append(call()))
+    thread.start()
+    thread.join()
+    return seen[0]
+
+
+def under_thread_churn():
+    """Ever more threads at once, each of which takes over the state and the stack of a dead one."""
+    seen = []
+
+    def visit(together, depth):
+        together.wait()
+        seen.append(nest(depth, lambda: run_source("seen = here()", "visit.py")))
+
+    for count in [2, 8, 40] * 2 * ROUNDS:
+        together = threading.Barrier(count)
+        threads = [threading.Thread(target=visit, args=(together, depth)) for depth in range(count)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+        # Frees the bytecode that free-threaded builds copy for each thread.
+        getattr(sys, "_clear_internal_caches", int)()
+    return [matches(*pair) for pair in seen]
+
+
+def generators():
+    """One generator inside another, resumed on several threads, and then thrown into and closed."""
+    seen = []
+
+    def inner():
+        try:
+            while True:
+                with suppress(KeyError):
+                    yield seen.append(here())
+        finally:
+            seen.append(here())
+
+    def outer():
+        yield from inner()
+
+    generator = outer()
+    for resume in [generator.__next__, lambda: generator.throw(KeyError)] * 3:
+        on_new_thread(resume)
+        resume()
+    generator.close()
+    return len(seen) == 13 and all(matches(*pair) for pair in seen)
+
+
+async def tasks():
+    async def stream():
+        for _ in range(3):
+            yield await coroutine()
+
+    async def drain():
+        return [pair async for pair in stream()]
+
+    return [pair for pairs in await asyncio.gather(drain(), drain(), drain()) for pair in pairs]
+
+
+def interruptions():
+    """Code that the interpreter starts by itself, in the middle of other code."""
+    seen = []
+
+    class Dying:
+        def __del__(self):
+            seen.append(here())
+
+    def holder():
+        dying = Dying()  # noqa: F841
+
+    holder()
+    signal.signal(signal.SIGUSR1, lambda *_: seen.append(here()))
+    signal.raise_signal(signal.SIGUSR1)
+    sys.setprofile(lambda _frame, event, _value: event == "return" and seen.append(here()))
+    nest(0, int)
+    sys.setprofile(None)
+    return len(seen) == 3 and all(matches(*pair) for pair in seen)
+
+
+def heap_walk():
+    """The other reader of the interpreter's memory, for the sake of runs under valgrind."""
+    kept = {"deep": [[Odd()] for _ in range(1000)]}
+    cycle = [Odd()]
+    gc.disable()
+    cycle.append(cycle)
+    del cycle
+    with heap.Walker([Odd], []) as walker:
+        forests = [walker.walk([[kept], [sys.modules]], seconds=600), walker.orphans(seconds=600)]
+    gc.enable()
+    return [sum(target == 0 for target in forest.targets) for forest in forests]
+
+
 def keep_capturing():
     depth = 0
     while True:
@@ -92,7 +193,7 @@ def keep_capturing():
 
 
 def in_forked_children():
-    """Another thread is in and out of the library's locks all the while."""
+    """Other threads are in and out of the library's locks all the while."""
     statuses = []
     for _ in range(10):
         if (child := os.fork()) == 0:
@@ -114,6 +215,9 @@ results["shapes"] = {
     "nested": matches(*nest(30, here)),
     "odd": all(matches(*Odd().seen) for _ in range(100)),
     "coroutine": matches(*asyncio.run(coroutine())),
+    "generators": generators(),
+    "tasks": [matches(*pair) for pair in asyncio.run(tasks())] == [True] * 9,
+    "interruptions": interruptions(),
     "handler": matches(*in_handler()),
     "long file": matches(*run_source("x = 1\n" * 400 + "\n" * 5000 + "seen = here()", "long.py")),
     "wide names": matches(*run_source("def 訓練(): return here()\nseen = 訓練()", "/données/🐍.py")),
@@ -121,10 +225,14 @@ results["shapes"] = {
 results["short_lived"] = [matches(*run_source("\n" * n + "seen = here()", f"{n}.py")) for n in range(300)]
 results["recompiled_sites"] = len({run_source("seen = here()", "same.py")[0] for _ in range(100)})
 results["under_load"] = under_load()
+results["thread_churn"] = under_thread_churn()
+gc.collect()
+results["heap_walk"] = heap_walk() if heap.SUPPORTED else None
 
 sys.setrecursionlimit(10_000)
-deep = ledger.site(nest(5000, capture))
-results["deep"] = {"frames": len(deep.frames), "truncated": deep.truncated}
+deep, expected = nest(5000, here)
+results["deep"] = {"innermost": matches(deep, expected[:255]), "truncated": ledger.site(deep).truncated}
 
-threading.Thread(target=keep_capturing, daemon=True).start()
+for _ in range(3):
+    threading.Thread(target=keep_capturing, daemon=True).start()
 results["forks"] = in_forked_children()
