@@ -2,8 +2,9 @@
 
 use std::any::Any;
 use std::cell::RefCell;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Once, OnceLock, PoisonError};
+
+use crate::sync::{Mutex, MutexGuard, at_fork};
 
 /// A mutex that is held across every fork, so that no child inherits it from a thread that it lacks.
 ///
@@ -40,11 +41,7 @@ impl<T: Default + Send> ForkLock<T> {
 
     #[cold]
     fn enlist(&'static self) -> &'static Mutex<T> {
-        static HANDLERS_SET: AtomicBool = AtomicBool::new(false);
-        if !HANDLERS_SET.swap(true, Ordering::Relaxed) {
-            // SAFETY: the handlers only take and release our own locks.
-            unsafe { libc::pthread_atfork(Some(before_fork), Some(after_fork), Some(after_fork)) };
-        }
+        prepare();
         let mut all = take(&ALL);
         let is_new = self.mutex.get().is_none();
         let mutex = self.mutex.get_or_init(Mutex::default);
@@ -53,6 +50,12 @@ impl<T: Default + Send> ForkLock<T> {
         }
         mutex
     }
+}
+
+/// Sets the fork handlers. A fork takes these locks after those of every handler that is set later.
+pub fn prepare() {
+    static PREPARED: Once = Once::new();
+    PREPARED.call_once(|| at_fork(before_fork, after_fork, after_fork));
 }
 
 fn take<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

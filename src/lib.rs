@@ -13,7 +13,7 @@
 //! | [`report`] | The report file, and what is printed where there is no Python |
 //! | [`pool`], [`sites`], [`ledger`] | Where a block goes, who asked for it, and what survives |
 //! | [`driver`] | The calls that the pool needs from a GPU |
-//! | [`types`], [`settings`], [`linker`], [`fork`], [`message`] | Shared by all |
+//! | [`types`], [`settings`], [`linker`], [`fork`], [`sync`], [`message`] | Shared by all |
 
 pub mod abi;
 pub mod allocator;
@@ -27,6 +27,7 @@ pub mod pool;
 pub mod report;
 pub mod settings;
 pub mod sites;
+pub mod sync;
 pub mod torch;
 pub mod trace;
 pub mod types;

@@ -7,6 +7,8 @@ use std::{fs, io, slice};
 
 use libc::{Elf64_Rela, Elf64_Sym, dl_phdr_info};
 
+use crate::fork::ForkLock;
+
 /// Looks `symbol` up in `library` and its dependencies, without loading anything.
 ///
 /// Python loads extensions outside the global scope, so a plain `dlsym` would not find torch's symbols.
@@ -36,6 +38,9 @@ pub unsafe fn overwrite(slot: *mut usize, value: usize) -> io::Result<()> {
         let failed = unsafe { libc::mprotect(page, PAGE, protection) } != 0;
         if failed { Err(io::Error::last_os_error()) } else { Ok(()) }
     };
+    // Another thread must not take the right to write away again, halfway through.
+    static OVERWRITING: ForkLock<()> = ForkLock::new();
+    let _turn = OVERWRITING.lock();
     let before = protection_at(slot.addr())?;
     protect(before | libc::PROT_WRITE)?;
     // SAFETY: the word is aligned and now writable.

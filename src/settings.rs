@@ -1,12 +1,12 @@
 //! The `CAULK_*` environment variables, read once.
 
+use std::env;
 use std::path::PathBuf;
-use std::{env, io};
 
 use once_cell::sync::Lazy;
 use tracing::Level;
 
-use crate::message::say;
+use crate::message::{Stderr, say};
 use crate::types::{KIB, MIB};
 
 /// Every variable, whichever part of caulk reads it.
@@ -120,7 +120,7 @@ fn start_logging() {
             }
         },
     };
-    let logger = tracing_subscriber::fmt().with_max_level(level).with_writer(io::stderr);
+    let logger = tracing_subscriber::fmt().with_max_level(level).with_writer(|| Stderr);
     // It fails only in a Rust program that has a subscriber of its own, which then gets the events.
     let _ = logger.try_init();
 }

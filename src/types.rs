@@ -56,6 +56,8 @@ pub struct Device(u8);
 impl Device {
     pub const LIMIT: usize = 64;
     pub const FIRST: Self = Self(0);
+    /// Equal to no real device, and not an index.
+    pub const UNKNOWN: Self = Self(u8::MAX);
 
     pub fn new(ordinal: i32) -> Option<Self> {
         u8::try_from(ordinal).ok().filter(|&ordinal| usize::from(ordinal) < Self::LIMIT).map(Self)

@@ -2,11 +2,13 @@
 
 use std::arch::naked_asm;
 use std::ffi::{c_int, c_void};
+use std::fmt::Arguments;
 use std::ptr;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::guard::guarded;
 use crate::allocator::devices::{self, AllocError};
-use crate::allocator::{direct, usage};
+use crate::allocator::{accounts, direct, usage};
 use crate::message::say;
 use crate::torch::c10::Unsupported;
 use crate::torch::c10::errors::ErrorClass;
@@ -18,6 +20,7 @@ use crate::types::{Address, Device, Stream};
 #[unsafe(link_section = ".init_array")]
 static ON_LOAD: extern "C" fn() = {
     extern "C" fn on_load() {
+        guarded((), accounts::prepare);
         guarded((), || pluggable::on_load(caulk_malloc as *const () as usize));
     }
     on_load
@@ -36,6 +39,10 @@ extern "C-unwind" fn malloc_for(size: u64, device: c_int, stream: u64, caller: u
     let Some(device) = checked_device("caulk_malloc", device).filter(|_| size > 0) else {
         return ptr::null_mut();
     };
+    if size.cast_signed() < 0 {
+        let text = format!("caulk_malloc got a negative size: {} bytes", size.cast_signed());
+        return fail(ErrorClass::general(), &text);
+    }
     if source::is_asking() {
         let segment = guarded(None, || source::allocate(device, size));
         return segment.map_or(ptr::null_mut(), |segment| segment.0 as *mut c_void);
@@ -65,15 +72,33 @@ fn fail(class: Result<ErrorClass, Unsupported>, text: &str) -> *mut c_void {
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn caulk_free(block: *mut c_void, _size: usize, _device: c_int, _stream: *mut c_void) {
+pub extern "C" fn caulk_free(block: *mut c_void, size: usize, device: c_int, _stream: *mut c_void) {
     guarded((), || {
         let address = Address(block as u64);
+        // After a first free, the address may belong to a new block. Most often that has another size.
+        if let Some((owner, requested)) = devices::request_at(address).or_else(|| direct::request_at(address))
+            && size != 0
+            && (owner.ordinal(), requested) != (device, size as u64)
+        {
+            return complain(format_args!(
+                "caulk_free({block:p}) of {size} bytes on device {device} is ignored: the live block there \
+                 has {requested} bytes on device {}. Was this one freed before?",
+                owner.ordinal()
+            ));
+        }
         let is_freed = block.is_null()
             || devices::free(address).is_some()
             || direct::free(address)
             || source::free(address);
         if !is_freed {
-            say(format_args!("caulk_free({block:p}) is ignored: no live block starts at that address"));
+            let why = if devices::owns(address) {
+                "It was freed before, or it points into the middle of a block"
+            } else {
+                "It was freed before, or caulk_malloc did not return it"
+            };
+            complain(format_args!(
+                "caulk_free({block:p}) is ignored: no live block starts at that address. {why}."
+            ));
         }
     });
 }
@@ -82,8 +107,14 @@ pub extern "C" fn caulk_free(block: *mut c_void, _size: usize, _device: c_int, _
 pub extern "C" fn caulk_record_stream(block: *mut c_void, stream: *mut c_void) {
     guarded((), || {
         let (address, stream) = (Address(block as u64), Stream(stream as u64));
-        devices::record_stream(address, stream, None);
-        direct::record_stream(address, stream);
+        let is_noted = block.is_null()
+            || devices::record_stream(address, stream, None)
+            || direct::record_stream(address, stream);
+        if !is_noted {
+            complain(format_args!(
+                "caulk_record_stream({block:p}) is ignored: no live block from caulk_malloc holds that address"
+            ));
+        }
     });
 }
 
@@ -113,9 +144,11 @@ pub unsafe extern "C" fn caulk_get_stats(device: c_int, stats: *mut Stats) -> c_
     guarded(-1, || {
         let Some(device) = checked_device("caulk_get_stats", device) else { return -1 };
         // SAFETY: a struct that is not null starts with its size.
-        let room = if stats.is_null() { 0 } else { unsafe { stats.cast::<u64>().read() } };
+        let room = if stats.is_null() { 0 } else { unsafe { stats.cast::<u64>().read_unaligned() } };
         if room < size_of::<u64>() as u64 {
-            say("caulk_get_stats needs a caulk_stats whose size field is set to sizeof(caulk_stats)");
+            complain(format_args!(
+                "caulk_get_stats needs a caulk_stats whose size is set to sizeof(caulk_stats)"
+            ));
             return -1;
         }
         let now = usage::statistics(device);
@@ -140,10 +173,24 @@ pub unsafe extern "C" fn caulk_get_stats(device: c_int, stats: *mut Stats) -> c_
 fn checked_device(function: &str, ordinal: c_int) -> Option<Device> {
     let device = Device::new(ordinal);
     if device.is_none() {
-        say(format_args!(
+        complain(format_args!(
             "{function} got device {ordinal}, but devices are numbered 0 to {}",
             Device::LIMIT - 1
         ));
     }
     device
+}
+
+/// Tells of a misuse. One in a loop must not fill the disk with the job's log.
+#[cold]
+fn complain(text: Arguments<'_>) {
+    const MOST_COMPLAINTS: u64 = 100;
+    static COMPLAINTS: AtomicU64 = AtomicU64::new(0);
+    match COMPLAINTS.fetch_add(1, Ordering::Relaxed) {
+        ..MOST_COMPLAINTS => say(text),
+        MOST_COMPLAINTS => {
+            say(format_args!("over {MOST_COMPLAINTS} calls were wrong; the rest are not shown"))
+        }
+        _ => {}
+    }
 }

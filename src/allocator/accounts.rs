@@ -3,23 +3,24 @@
 //! A *foreign* block is one that the pool did not place: a CPU tensor, or a block of PyTorch's own
 //! allocator. Accounts are never dropped, because frees arrive until the process is gone.
 
-use std::cell::RefCell;
+use std::cell::Cell;
 use std::mem;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Mutex, MutexGuard};
+use std::sync::PoisonError;
 
 use hashbrown::HashMap;
 use once_cell::sync::Lazy;
 use serde::Serialize;
 
 use super::statistics::Counters;
-use crate::driver::cuda::Cuda;
+use crate::driver::cuda::{self, Cuda, Leftover};
 use crate::ledger::{Birth, Ledger};
 use crate::message::say;
 use crate::pool::Pool;
-use crate::sites;
+use crate::sync::{Mutex, MutexGuard, at_fork};
 use crate::trace::record;
 use crate::types::{Address, Device, Memory, SiteId, Stream, Tally};
+use crate::{fork, sites};
 
 pub(super) type DevicePool = Pool<Cuda, Birth>;
 
@@ -47,6 +48,8 @@ pub struct Account {
     pub(super) fraction: Option<f64>,
     pub(super) open_captures: usize,
     pub(super) foreign_reserved: u64,
+    /// What the driver refused to take back from outside the pool. Emptying the cache tries again.
+    pub(super) leftovers: Vec<Leftover>,
     foreign: HashMap<Address, ForeignBlock>,
     used: bool,
 }
@@ -80,6 +83,18 @@ impl Account {
     /// Bytes held from the driver. Zero for host memories.
     pub fn reserved(&self) -> u64 {
         self.foreign_reserved + self.pool().map_or(0, Pool::reserved_bytes)
+    }
+
+    /// The events that the pool holds for reuse. Once it has settled, that is all of them.
+    pub fn spare_events(&mut self) -> usize {
+        self.pool_mut().map_or(0, |pool| pool.driver().spare_events())
+    }
+
+    /// Panics unless the pool and the ledger are whole, and agree on what is live. Takes linear time.
+    pub fn check_invariants(&self) {
+        self.ledger.check_invariants();
+        self.pool().inspect(|pool| pool.check_invariants());
+        assert_eq!(self.live_blocks().map(|block| block.bytes).sum::<u64>(), self.ledger.live());
     }
 
     #[inline]
@@ -120,10 +135,22 @@ impl Account {
 struct Shelf(Mutex<Account>);
 
 static ACCOUNTS: Lazy<Box<[Shelf]>> = Lazy::new(|| {
-    // SAFETY: the handlers only take and release our own locks.
-    unsafe { libc::pthread_atfork(Some(before_fork), Some(after_fork), Some(after_fork_in_child)) };
+    // So that a fork takes its locks in the order of everyone else: ours, and then each `ForkLock`.
+    fork::prepare();
+    at_fork(before_fork, after_fork, after_fork_in_child);
     Memory::all().map(|_| Shelf::default()).collect()
 });
+
+/// Opens the accounts. A child forked while another thread did so would wait for them for ever.
+pub fn prepare() {
+    Lazy::force(&ACCOUNTS);
+}
+
+/// Lets one thread at a time close an epoch in all the accounts. This lock comes before any other.
+pub(super) fn take_turn_to_close() -> MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::new(());
+    TURN.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// Locks a memory's account. Hold one at a time, and call neither torch nor `sites` meanwhile.
 #[inline]
@@ -189,25 +216,30 @@ pub(super) fn update_foreign_reserved(device: Device, change: impl FnOnce(u64) -
     }
 }
 
+type AllLocks = (MutexGuard<'static, ()>, Vec<MutexGuard<'static, Account>>);
+
 thread_local! {
-    static HELD_FOR_FORK: RefCell<Vec<MutexGuard<'static, Account>>> = const { RefCell::new(Vec::new()) };
+    static HELD_FOR_FORK: Cell<Option<AllLocks>> = const { Cell::new(None) };
 }
 
 /// Holds every lock across a fork, so that the child inherits none from a thread that it lacks.
 extern "C" fn before_fork() {
-    let _ = HELD_FOR_FORK.try_with(|held| held.borrow_mut().extend(Memory::all().map(lock)));
+    let _ = HELD_FOR_FORK
+        .try_with(|held| held.set(Some((take_turn_to_close(), Memory::all().map(lock).collect()))));
 }
 
 extern "C" fn after_fork() {
-    let _ = HELD_FOR_FORK.try_with(|held| held.borrow_mut().clear());
+    let _ = HELD_FOR_FORK.try_with(Cell::take);
 }
 
 extern "C" fn after_fork_in_child() {
-    let _ = HELD_FOR_FORK.try_with(|held| {
-        let mut accounts = held.take();
-        // Once the parent has started the driver, no device works here.
-        if accounts.iter().any(|account| !matches!(account.placer, Placer::Unopened)) {
-            accounts.iter_mut().for_each(|account| account.abandon_pool(Placer::Forked));
+    // Once the parent has begun to start the driver, no device works here.
+    if let Ok(Some((_turn, accounts))) = HELD_FOR_FORK.try_with(Cell::take)
+        && cuda::has_started()
+    {
+        for mut account in accounts {
+            account.abandon_pool(Placer::Forked);
+            account.leftovers.clear();
         }
-    });
+    }
 }

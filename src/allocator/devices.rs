@@ -1,16 +1,18 @@
 //! Allocating and freeing pooled device memory, from any thread.
 
+use std::mem;
+use std::sync::PoisonError;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use super::accounts::{self, Account, DevicePool, Placer};
 pub use super::errors::{AllocError, Shortage};
-use crate::driver::cuda::{self, Context, Cuda};
+use crate::driver::cuda::{self, Context, Cuda, Leftover};
 use crate::driver::{self, DeviceMemory, DeviceStream, Driver, DriverError};
 use crate::message::say;
 use crate::pool::{Config, Pool, Refusal, Wait};
 use crate::settings::settings;
 use crate::sites;
+use crate::sync::{Mutex, MutexGuard};
 use crate::trace::record;
 use crate::types::{Address, Device, MIB, Memory, SiteId, Stream};
 
@@ -45,21 +47,29 @@ pub fn free(address: Address) -> Option<(Device, u64)> {
     Some((device, block.size))
 }
 
+/// The device and the requested size of the live pooled block that starts at `address`.
+pub fn request_at(address: Address) -> Option<(Device, u64)> {
+    let device = cuda::owner_of(address)?;
+    Some((device, lock(device).pool()?.requested_at(address)?))
+}
+
 /// Whether an address lies in the pool's ranges, in a live block or not. Takes no lock.
 #[inline]
 pub fn owns(address: Address) -> bool {
     cuda::owner_of(address).is_some()
 }
 
-/// Notes that `stream` also uses the block that holds `address`. Foreign addresses are ignored.
-pub fn record_stream(address: Address, stream: Stream, stream_device: Option<Device>) {
-    let Some(device) = cuda::owner_of(address) else { return };
+/// Notes that `stream` also uses the pooled block that holds `address`. False means that no live one does.
+pub fn record_stream(address: Address, stream: Stream, stream_device: Option<Device>) -> bool {
+    let Some(device) = cuda::owner_of(address) else { return false };
     record::shared(device, address, canonical(stream));
-    if let Some(pool) = lock(device).pool_mut() {
-        let stream_device = stream_device.or_else(|| Context::of(device).ok()?.device_of(stream));
-        let user = DeviceStream { device: stream_device.unwrap_or(device), stream: canonical(stream) };
-        pool.record_stream(address, user);
-    }
+    // The blocks of an abandoned pool are never reused.
+    lock(device).pool_mut().is_none_or(|pool| {
+        let stream_device = stream_device.or_else(|| Context::of(device).ok()?.device_of(stream).ok());
+        let user =
+            DeviceStream { device: stream_device.unwrap_or(Device::UNKNOWN), stream: canonical(stream) };
+        pool.record_stream(address, user)
+    })
 }
 
 /// Gives every idle page of every device back to the driver.
@@ -70,12 +80,25 @@ pub fn empty_cache() {
 /// Waits for pending frees, and gives every idle page back to the driver. Does nothing in a capture.
 pub fn trim(device: Device) {
     lock(device).pool_mut().map(Pool::stop_withholding);
-    release(device, 0, DevicePool::trim);
+    release(device, |_| true, DevicePool::trim);
+    if let Err(error) = return_leftovers(device) {
+        say(format_args!("could not empty the cache of {}: {error}", Memory::Cuda(device)));
+    }
+}
+
+pub(super) fn return_leftovers(device: Device) -> driver::Result<()> {
+    let mut leftovers = match &mut *lock(device) {
+        Account { leftovers, open_captures: 0, .. } if !leftovers.is_empty() => mem::take(leftovers),
+        _ => return Ok(()),
+    };
+    let outcome = Context::of(device).and_then(|context| Leftover::give_all_back(&mut leftovers, context));
+    lock(device).leftovers.append(&mut leftovers);
+    outcome
 }
 
 /// Like [`trim`], but stops once the pool holds at most `reserved`.
 pub fn shrink_to(device: Device, reserved: u64) {
-    release(device, reserved, |pool| pool.shrink_to(reserved));
+    release(device, |pool| pool.reserved_bytes() > reserved, |pool| pool.shrink_to(reserved));
 }
 
 /// Call before `stream` starts to capture. The calls nest.
@@ -237,7 +260,7 @@ fn open(device: Device, requested: u64) -> Result<MutexGuard<'static, Account>, 
     if matches!(account.placer, Placer::Unopened) {
         account.capacity = context.memory()?.total;
         let aliases = settings().alias;
-        match Cuda::open(device, aliases) {
+        match Cuda::open(device, aliases, &mut account.leftovers) {
             Ok(cuda) => {
                 let mut pool = Box::new(Pool::new(cuda, Config { limit: limit(account), aliases }));
                 tracing::info!(
@@ -266,9 +289,13 @@ fn is_full(device: Device) -> bool {
     Context::of(device).and_then(Context::memory).is_ok_and(|memory| memory.free < ROOM_TO_PROBE)
 }
 
-/// Runs `give_back` once the frees so far are fenced, if the pool holds more than `keep`.
-fn release(device: Device, keep: u64, give_back: impl FnOnce(&mut DevicePool) -> driver::Result<()>) {
-    if lock(device).pool().is_none_or(|pool| pool.reserved_bytes() <= keep) {
+/// Runs `give_back` once the frees so far are fenced, if there is a pool and it `is_needed`.
+fn release(
+    device: Device,
+    is_needed: impl FnOnce(&DevicePool) -> bool,
+    give_back: impl FnOnce(&mut DevicePool) -> driver::Result<()>,
+) {
+    if !lock(device).pool().is_some_and(is_needed) {
         return;
     }
     let _turn = take_turn_to_wait(device);

@@ -40,6 +40,7 @@ struct Summary {
 pub fn close(length: f64, is_final: bool) -> EpochReport {
     let length = if length.is_finite() && length > 0.0 { length } else { 1.0 };
     record::flush();
+    let _turn = accounts::take_turn_to_close();
     let (epoch, summaries) = summarise(Ledger::close);
     {
         let history = &mut *HISTORY.lock();

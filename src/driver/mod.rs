@@ -19,6 +19,7 @@ pub struct Event {
 /// A stream together with its device, which its handle alone does not tell.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct DeviceStream {
+    /// [`Device::UNKNOWN`] if the driver failed to say. No fence then stands in for the stream's own event.
     pub device: Device,
     pub stream: Stream,
 }
@@ -35,6 +36,8 @@ pub enum DriverError {
     OutOfMemory,
     #[error("{0}")]
     Unavailable(&'static str),
+    #[error("there is no device {ordinal}; the driver sees {count}, numbered from 0")]
+    NoSuchDevice { ordinal: i32, count: i32 },
     #[error("{call} failed with {name} ({code})")]
     Failed { call: &'static str, code: u32, name: &'static str },
 }

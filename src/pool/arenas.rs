@@ -9,6 +9,9 @@ use crate::types::{MIB, Stream};
 /// Blocks up to this size are *small*, here as in PyTorch's statistics.
 pub const SMALL_BLOCK: u64 = MIB;
 
+/// Past this many, streams with no block give up their addresses. PyTorch has at most 129 on a device.
+pub const MOST_STREAMS: usize = 160;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Class {
     Small,
@@ -63,10 +66,13 @@ impl Arenas {
         arenas
     }
 
-    /// Forgets the streams that have no range left, which the program may well have destroyed.
-    pub fn retain(&mut self, has_range: impl Fn(ArenaId) -> bool) {
+    /// Forgets each stream none of whose arenas is needed. The program may well have destroyed it.
+    pub fn retain(&mut self, is_needed: impl Fn(Stream, ArenaId) -> bool) {
         self.latest = None;
-        for (_, arenas) in self.by_stream.extract_if(|_, arenas| !arenas.iter().copied().any(&has_range)) {
+        let is_idle = |&stream: &Stream, arenas: &mut [ArenaId; 2]| {
+            !arenas.iter().any(|&arena| is_needed(stream, arena))
+        };
+        for (_, arenas) in self.by_stream.extract_if(is_idle) {
             arenas.into_iter().for_each(|arena| self.all.remove(arena));
         }
     }

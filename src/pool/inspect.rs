@@ -70,6 +70,12 @@ impl<D: Driver, T: Copy> Pool<D, T> {
             .map(|id| (Address(self.spans[id].start), self.spans[id].size, self.blocks.get(id).tag))
     }
 
+    /// The size that was asked for, if a live block starts at `address`.
+    pub fn requested_at(&self, address: Address) -> Option<u64> {
+        let span = self.blocks.find(&self.spans, address)?;
+        Some(self.spans[span].size - u64::from(self.blocks.get(span).padding))
+    }
+
     /// The live block that holds `address`. An interior address costs a walk of its range.
     pub(super) fn block_holding(&self, address: Address) -> Option<SpanId> {
         if let Some(span) = self.blocks.find(&self.spans, address) {

@@ -1,6 +1,6 @@
 //! Choosing an address, and what to do when the best fit is not backed.
 
-use super::arenas::{ArenaId, Class};
+use super::arenas::{ArenaId, Class, MOST_STREAMS};
 use super::pages::SMALL_PAGE;
 use super::ranges::Range;
 use super::spans::{Span, SpanId};
@@ -128,6 +128,9 @@ impl<D: Driver, T: Copy> Pool<D, T> {
 
     /// Reserves more addresses, and gives a place in them.
     fn add_range(&mut self, arena: ArenaId, size: u64) -> Result<Spot, Refusal> {
+        if self.arenas.stream_count() > MOST_STREAMS && !self.is_capturing {
+            self.forget_idle_streams(self.arenas.all[arena].stream)?;
+        }
         let (page, generous) = self.range_shape(self.arenas.all[arena].class);
         let needed = size.next_multiple_of(page);
         let mut length = generous.next_multiple_of(page).max(needed);

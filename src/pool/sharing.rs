@@ -9,14 +9,16 @@ use crate::types::{Address, Stream};
 
 impl<D: Driver, T: Copy> Pool<D, T> {
     /// Delays reuse of the live block that holds `address` until `user` has finished what it has at the free.
-    pub fn record_stream(&mut self, address: Address, user: DeviceStream) {
-        let Some(span) = self.block_holding(address) else { return };
+    /// Says whether there is such a block.
+    pub fn record_stream(&mut self, address: Address, user: DeviceStream) -> bool {
+        let Some(span) = self.block_holding(address) else { return false };
         if user != (DeviceStream { device: self.driver.device(), stream: self.stream_of(span) }) {
             let streams = &mut self.users_of(span).streams;
             if !streams.contains(&user) {
                 streams.push(user);
             }
         }
+        true
     }
 
     /// Notes that a graph captured on `stream` may hold the address of any block now live on it.

@@ -3,6 +3,7 @@
 use hashbrown::HashSet;
 
 use super::Pool;
+use super::arenas::MOST_STREAMS;
 use super::budget::Budget;
 use super::fences::{Generation, Wait};
 use super::ranges::{RangeId, SlotId};
@@ -69,11 +70,31 @@ impl<D: Driver, T: Copy> Pool<D, T> {
             self.table.ranges[range].slots.iter_mut().for_each(|slot| slot.times_mapped = 0);
             self.remove_if_empty(range)?;
         }
+        self.forget_streams_without_ranges(None);
+        Ok(())
+    }
+
+    /// Gives back the fenced empty ranges of the other streams, and keeps their pages.
+    ///
+    /// Nothing tells us when a stream is destroyed, and a thousand streams' ranges fill the address space.
+    pub(super) fn forget_idle_streams(&mut self, requester: Stream) -> Result<()> {
+        crate::say_once!(
+            "over {MOST_STREAMS} streams have had blocks on one device; those with none now give up their addresses"
+        );
+        for range in self.table.ranges.ids() {
+            if self.arenas.all[self.table.ranges[range].arena].stream != requester {
+                self.remove_if_empty(range)?;
+            }
+        }
+        self.forget_streams_without_ranges(Some(requester));
+        Ok(())
+    }
+
+    fn forget_streams_without_ranges(&mut self, except: Option<Stream>) {
         let ranges = &self.table.ranges;
         let in_use: HashSet<usize> =
             ranges.ids().into_iter().map(|range| ranges[range].arena.index()).collect();
-        self.arenas.retain(|arena| in_use.contains(&arena.index()));
-        Ok(())
+        self.arenas.retain(|stream, arena| Some(stream) == except || in_use.contains(&arena.index()));
     }
 
     fn remove_if_empty(&mut self, id: RangeId) -> Result<()> {

@@ -6,9 +6,12 @@ use std::path::Path;
 use std::ptr;
 use std::sync::Arc;
 
+use hashbrown::HashMap;
+
 use super::cache::{Entry, Key};
 use super::stack::{Frame, Stack};
 use super::{registry, roles};
+use crate::fork::ForkLock;
 use crate::types::SiteId;
 
 /// Unwinding costs about as much per frame as a whole Python stack does, so fewer are kept.
@@ -31,28 +34,39 @@ pub fn current() -> SiteId {
 pub fn name_new_sites() {
     let unnamed = take(&mut registry::lock().unnamed);
     for (site, returns) in unnamed {
-        let mut frames: Vec<_> = returns.into_iter().flat_map(frames_at).collect();
+        let mut frames: Vec<_> = returns.into_iter().flat_map(shared_frames_at).collect();
         let is_ours = |frame: &Arc<Frame>| frame.function.starts_with("caulk::");
         frames.drain(..frames.iter().rposition(is_ours).map_or(0, |last| last + 1));
         registry::lock().name(site, Stack::new(frames));
     }
 }
 
-/// The frames that a return address stands for: several when calls were inlined, none inside libcaulk.
-fn frames_at(address: usize) -> Vec<Arc<Frame>> {
+/// Stacks share their frames, or a site would take kilobytes.
+fn shared_frames_at(address: usize) -> Vec<Arc<Frame>> {
+    // A fork must also wait for `backtrace`, which has a lock of its own.
+    static NAMED: ForkLock<HashMap<usize, Vec<Arc<Frame>>>> = ForkLock::new();
+    if let Some(frames) = NAMED.lock().get(&address) {
+        return frames.clone();
+    }
+    // These take the loader's lock, whose holder may be waiting for ours.
     let (module, base) = module_at(address).unwrap_or_default();
     let is_our_library = module_at(current as *const () as usize).is_some_and(|(_, ours)| ours == base);
-    if is_our_library && module.contains(".so") {
-        return Vec::new();
-    }
+    let name = || {
+        if is_our_library && module.contains(".so") { Vec::new() } else { frames_at(address, &module, base) }
+    };
+    NAMED.lock().entry(address).or_insert_with(name).clone()
+}
+
+/// The frames that a return address stands for: several when calls were inlined.
+fn frames_at(address: usize, module: &str, base: usize) -> Vec<Arc<Frame>> {
     let frame = |function: &str, source: Option<(&str, u32)>| {
-        let role = roles::of_native(&module, source.map(|(file, _)| file), function);
+        let role = roles::of_native(module, source.map(|(file, _)| file), function);
         Arc::new(match source {
             Some((file, line)) => Frame { file: file.into(), line, function: function.into(), role },
             None => {
                 // The offset, which `addr2line` takes, keeps two calls in one function apart.
                 let function = format!("{function} at +{:#x}", address - base).trim_start().into();
-                Frame { file: module.as_str().into(), line: 0, function, role }
+                Frame { file: module.into(), line: 0, function, role }
             }
         })
     };

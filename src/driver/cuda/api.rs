@@ -7,7 +7,7 @@ use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::{mem, ptr};
 
 use cudarc::driver::sys::{CUmemAccessDesc, CUmemAllocationProp, CUresult};
-use once_cell::sync::Lazy;
+use once_cell::sync::OnceCell;
 
 use crate::driver::{DriverError, Result};
 
@@ -77,8 +77,11 @@ entry_points! {
 }
 
 /// Loads and starts the driver. A process that has done so cannot use CUDA in a forked child.
+///
+/// A failure is not remembered, so the next request tries again.
 pub fn api() -> Result<&'static Api> {
-    static API: Lazy<Result<Api>> = Lazy::new(|| {
+    static API: OnceCell<Api> = OnceCell::new();
+    API.get_or_try_init(|| {
         // SAFETY: the name is terminated, and the library is never closed.
         let library = unsafe { libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_NOW) };
         if library.is_null() {
@@ -90,8 +93,7 @@ pub fn api() -> Result<&'static Api> {
         // SAFETY: the only valid flags are 0.
         api.check("cuInit", unsafe { (api.init)(0) })?;
         Ok(api)
-    });
-    API.as_ref().map_err(|&error| error)
+    })
 }
 
 impl Api {

@@ -1,34 +1,52 @@
 //! A device's primary context, and the calls in it that need no state of ours. These may block.
 
 use std::ffi::{c_int, c_uint};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use cudarc::driver::sys::{CUdevice_attribute, CUstreamCaptureMode};
 use once_cell::sync::OnceCell;
 
-use super::api::{Api, Word, api};
-use crate::driver::{DeviceMemory, Event, Result};
+use super::api::{Api, Status, Word, api};
+use crate::driver::{DeviceMemory, DriverError, Event, Result};
 use crate::types::{Address, Device, Stream};
 
 /// Retained once and never released, since blocks are freed until the process is gone.
 pub struct Context {
     pub(super) api: &'static Api,
     pub(super) handle: Word,
+    device: Device,
     driver_device: c_int,
     device_count: c_int,
+}
+
+static HAS_STARTED: AtomicBool = AtomicBool::new(false);
+
+/// Whether any thread has begun to start the driver. It may not have finished.
+pub fn has_started() -> bool {
+    HAS_STARTED.load(Ordering::SeqCst)
 }
 
 impl Context {
     pub fn of(device: Device) -> Result<&'static Self> {
         static CONTEXTS: [OnceCell<Context>; Device::LIMIT] = [const { OnceCell::new() }; Device::LIMIT];
-        CONTEXTS[device.index()].get_or_try_init(|| {
+        let cell = &CONTEXTS[device.index()];
+        if let Some(context) = cell.get() {
+            return Ok(context);
+        }
+        // Before the cell is entered: a child forked in between would wait for it for ever.
+        HAS_STARTED.store(true, Ordering::SeqCst);
+        cell.get_or_try_init(|| {
             let api = api()?;
             // SAFETY: `get` passes a valid output pointer, and the driver checks the ordinal.
             unsafe {
                 let device_count = api.get("cuDeviceGetCount", |out| (api.device_count)(out))?;
+                if device.ordinal() >= device_count {
+                    return Err(DriverError::NoSuchDevice { ordinal: device.ordinal(), count: device_count });
+                }
                 let driver_device = api.get("cuDeviceGet", |out| (api.device_get)(out, device.ordinal()))?;
                 let retain = |out| (api.primary_context_retain)(out, driver_device);
                 let handle = api.get("cuDevicePrimaryCtxRetain", retain)?;
-                Ok(Self { api, handle, driver_device, device_count })
+                Ok(Self { api, handle, device, driver_device, device_count })
             }
         })
     }
@@ -38,25 +56,18 @@ impl Context {
     /// They run in relaxed capture mode, or they would break a capture on any other thread.
     pub(super) fn enter<T>(&self, calls: impl FnOnce(&Api) -> Result<T>) -> Result<T> {
         let api = self.api;
-        let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED as c_uint;
-        // SAFETY: the pointers are to locals, the context is retained, and both changes are undone below.
-        let pushed = unsafe {
-            let pushed = api.get("cuCtxGetCurrent", |out| (api.context_current)(out))? != self.handle;
-            if pushed {
-                api.check("cuCtxPushCurrent", (api.context_push)(self.handle))?;
-            }
-            (api.exchange_capture_mode)(&raw mut mode);
-            pushed
+        let relaxed = || {
+            let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED as c_uint;
+            // SAFETY: the pointer is to a local.
+            let mut exchange = || unsafe { (api.exchange_capture_mode)(&raw mut mode) };
+            api.check("cuThreadExchangeStreamCaptureMode", exchange())?;
+            let result = calls(api);
+            undo(exchange);
+            result
         };
-        let result = calls(api);
-        // SAFETY: as above. Neither call can fail on a working driver, and `result` must not be lost.
-        unsafe {
-            (api.exchange_capture_mode)(&raw mut mode);
-            if pushed {
-                (api.context_pop)(&mut 0);
-            }
-        }
-        result
+        // SAFETY: `get` passes a valid output pointer.
+        let current = api.get("cuCtxGetCurrent", |out| unsafe { (api.context_current)(out) })?;
+        if current == self.handle { relaxed() } else { with_context(api, self.handle, relaxed) }
     }
 
     pub(super) fn supports(&self, feature: CUdevice_attribute) -> Result<bool> {
@@ -72,20 +83,22 @@ impl Context {
         Ok(DeviceMemory { free, total })
     }
 
-    /// The device that a stream belongs to, where that can differ from this one and the driver can tell.
-    pub fn device_of(&self, stream: Stream) -> Option<Device> {
+    /// The device that a stream belongs to. A default stream is taken for this device's.
+    pub fn device_of(&self, stream: Stream) -> Result<Device> {
         if self.device_count == 1 || !stream.is_created() {
-            return None;
+            return Ok(self.device);
         }
-        // SAFETY: the caller's stream is alive, and the pushed context is popped again.
+        // SAFETY: `get` passes valid output pointers, and the caller's stream is alive.
         let ordinal = self.enter(|api| unsafe {
             let context = api.get("cuStreamGetCtx", |out| (api.stream_context)(stream.0, out))?;
-            api.check("cuCtxPushCurrent", (api.context_push)(context))?;
-            let ordinal = api.get("cuCtxGetDevice", |out| (api.context_device)(out));
-            (api.context_pop)(&mut 0);
-            ordinal
-        });
-        Device::new(ordinal.ok()?)
+            with_context(api, context, || api.get("cuCtxGetDevice", |out| (api.context_device)(out)))
+        })?;
+        Device::new(ordinal).ok_or(DriverError::NoSuchDevice { ordinal, count: self.device_count })
+    }
+
+    /// Every device that the driver sees.
+    pub fn devices(&self) -> impl Iterator<Item = Device> {
+        (0..self.device_count).filter_map(Device::new)
     }
 
     /// Waits for all work on the device. No stream may be capturing.
@@ -105,10 +118,20 @@ impl Context {
         // SAFETY: `get` passes a valid output pointer.
         self.enter(|api| api.get("cuMemAlloc", |out| unsafe { (api.allocate)(out, bytes) })).map(Address)
     }
+}
 
-    /// `cuMemFree`, which first waits for the device.
-    pub fn free(&self, address: Address) -> Result<()> {
-        // SAFETY: the driver checks the address, and host memory is not involved.
-        self.enter(|api| api.check("cuMemFree", unsafe { (api.free)(address.0) }))
+fn with_context<T>(api: &Api, context: Word, calls: impl FnOnce() -> Result<T>) -> Result<T> {
+    // SAFETY: the context is one that the driver gave us.
+    api.check("cuCtxPushCurrent", unsafe { (api.context_push)(context) })?;
+    let result = calls();
+    // SAFETY: the pointer is to a temporary.
+    undo(|| unsafe { (api.context_pop)(&mut 0) });
+    result
+}
+
+/// Puts the calling thread back as it was. What was done meanwhile stands, so a failure can only be retried.
+fn undo(mut call: impl FnMut() -> Status) {
+    if call() != 0 {
+        call();
     }
 }

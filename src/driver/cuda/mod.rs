@@ -3,6 +3,7 @@
 mod api;
 mod context;
 mod directory;
+mod leftovers;
 
 use std::ffi::c_uint;
 use std::mem;
@@ -19,9 +20,10 @@ use cudarc::driver::sys::{
 use hashbrown::HashMap;
 
 use self::api::{Api, NOT_READY, Status, Word};
-pub use self::context::Context;
+pub use self::context::{Context, has_started};
 use self::directory::ZONE;
 pub use self::directory::owner_of;
+pub use self::leftovers::Leftover;
 use super::{DeviceMemory, DeviceStream, Driver, DriverError, Event, Handle, Result};
 use crate::types::{Address, Device, Stream};
 
@@ -40,7 +42,9 @@ pub struct Cuda {
 
 impl Cuda {
     /// Opens a device, and proves that it can create, map, open and (if asked) alias a page.
-    pub fn open(device: Device, aliases: bool) -> Result<Self> {
+    ///
+    /// What the driver then refuses to take back is added to `leftovers`.
+    pub fn open(device: Device, aliases: bool, leftovers: &mut Vec<Leftover>) -> Result<Self> {
         let context = Context::of(device)?;
         if !context.supports(MAPPED_MEMORY)? {
             return Err(DriverError::Unavailable("the device does not support mapped memory"));
@@ -58,9 +62,13 @@ impl Cuda {
             reservations: HashMap::new(),
         };
         let mappings = 1 + u64::from(aliases);
-        // WSL2 advertises RDMA and then refuses such pages.
-        match cuda.probe(mappings) {
-            Err(DriverError::Failed { .. }) if mem::take(&mut cuda.rdma) => cuda.probe(mappings)?,
+        let mut probe = |cuda: &mut Self| {
+            let outcome = cuda.probe(mappings, leftovers);
+            outcome.and(Leftover::give_all_back(leftovers, context))
+        };
+        match probe(&mut cuda) {
+            // WSL2 advertises RDMA and then refuses such pages.
+            Err(DriverError::Failed { .. }) if mem::take(&mut cuda.rdma) => probe(&mut cuda)?,
             outcome => outcome?,
         }
         Ok(cuda)
@@ -80,7 +88,11 @@ impl Cuda {
         self.access.truncate(self.access.len().max(2) - 1);
     }
 
-    fn probe(&mut self, mappings: u64) -> Result<()> {
+    pub fn spare_events(&self) -> usize {
+        self.spare_events.len()
+    }
+
+    fn probe(&mut self, mappings: u64, taken: &mut Vec<Leftover>) -> Result<()> {
         let minimum = CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM as c_uint;
         let properties = self.properties();
         // SAFETY: both pointers are valid for the call.
@@ -91,16 +103,20 @@ impl Cuda {
             return Err(DriverError::Unavailable("the device's page size is not a power of two"));
         }
         self.granularity = page;
-        let base = self.reserve(mappings * page)?;
-        let outcome = self.create(page).and_then(|handle| {
-            let addresses = (0..mappings).map(|index| Address(base.0 + index * page));
-            let mapped = addresses.clone().try_for_each(|address| self.map(address, page, handle));
-            let opened = mapped.and_then(|()| self.grant_access(base, mappings * page));
-            // Nothing has used the page. Unmapping fails harmlessly where mapping did.
-            addresses.for_each(|address| _ = self.unmap(address, page));
-            opened.and(self.release(handle))
-        });
-        outcome.and(self.unreserve(base, mappings * page))
+        let base = self.reserve_anywhere(mappings * page)?;
+        taken.push(Leftover::Addresses(base, mappings * page));
+        let handle = self.create(page)?;
+        taken.push(Leftover::Page(handle.0));
+        for address in (0..mappings).map(|index| base + index * page) {
+            self.map(Address(address), page, handle)?;
+            taken.push(Leftover::Mapping(address, page));
+        }
+        self.grant_access(Address(base), mappings * page)
+    }
+
+    fn reserve_anywhere(&self, bytes: u64) -> Result<Word> {
+        // SAFETY: `get` passes a valid output pointer.
+        self.get("cuMemAddressReserve", |api, out| unsafe { (api.address_reserve)(out, bytes, 0, 0, 0) })
     }
 
     fn properties(&self) -> CUmemAllocationProp {
@@ -178,9 +194,7 @@ impl Driver for Cuda {
 
     /// Takes a zone more than it needs, since the driver's own alignment is not promised to be that large.
     fn reserve(&mut self, bytes: u64) -> Result<Address> {
-        // SAFETY: `get` passes a valid output pointer.
-        let reserve = |api: &Api, out| unsafe { (api.address_reserve)(out, padded(bytes), 0, 0, 0) };
-        let base = self.get("cuMemAddressReserve", reserve)?;
+        let base = self.reserve_anywhere(padded(bytes))?;
         let start = Address(base.next_multiple_of(ZONE));
         self.reservations.insert(start, base);
         if !directory::assign(start, bytes, Some(self.device)) {
@@ -194,8 +208,7 @@ impl Driver for Cuda {
         let base = self.reservations[&start];
         // The driver may hand these addresses to another allocator as soon as it has them.
         directory::assign(start, bytes, None);
-        // SAFETY: the driver checks that this is one of its reservations.
-        let outcome = self.call("cuMemAddressFree", |api| unsafe { (api.address_free)(base, padded(bytes)) });
+        let outcome = Leftover::Addresses(base, padded(bytes)).give_back(self.context);
         match outcome {
             Ok(()) => _ = self.reservations.remove(&start),
             Err(_) => _ = directory::assign(start, bytes, Some(self.device)),
@@ -210,8 +223,7 @@ impl Driver for Cuda {
     }
 
     fn release(&mut self, handle: Handle) -> Result<()> {
-        // SAFETY: the handle came from `create`, and is released once.
-        self.call("cuMemRelease", |api| unsafe { (api.release)(handle.0) })
+        Leftover::Page(handle.0).give_back(self.context)
     }
 
     fn map(&mut self, address: Address, bytes: u64, handle: Handle) -> Result<()> {
@@ -228,11 +240,13 @@ impl Driver for Cuda {
     }
 
     fn unmap(&mut self, address: Address, bytes: u64) -> Result<()> {
-        // SAFETY: the driver checks the range, and host memory is not involved.
-        self.call("cuMemUnmap", |api| unsafe { (api.unmap)(address.0, bytes) })
+        Leftover::Mapping(address.0, bytes).give_back(self.context)
     }
 
-    fn record(&mut self, at: DeviceStream) -> Result<Event> {
+    fn record(&mut self, mut at: DeviceStream) -> Result<Event> {
+        if at.device == Device::UNKNOWN {
+            at.device = self.context.device_of(at.stream)?;
+        }
         self.record_with(at, |api, event| {
             // SAFETY: the event is ours. The user keeps a recorded stream alive until the free, as PyTorch asks.
             api.check("cuEventRecord", unsafe { (api.event_record)(event, at.stream.0) })
