@@ -1,0 +1,45 @@
+"""A real torch job on the simulated GPU, with the Python package reporting, and a driver that fails."""
+
+import json
+from pathlib import Path
+
+import pytest
+from reliability.memcheck import VALGRIND, errors
+
+JOB = Path(__file__).with_name("jobs") / "long_job.py"
+FILE_LIMIT = 256 << 10
+
+
+def check_survival(result):
+    assert result["is_intact"]
+    assert result["lost"] == 0
+    assert result["errors"]
+    assert all("failed with an unknown error (54321)" in error for error in result["errors"])
+
+
+def test_torch_gets_a_drivers_error_and_goes_on(run_job):
+    job = run_job(JOB, 100, gpu=True)
+    check_survival(job.result())
+    assert len(job.records("epoch")) >= 100
+
+
+@pytest.mark.soak
+def test_ten_thousand_epochs_leave_the_process_and_its_report_bounded(run_job):
+    job = run_job(JOB, 10_000, gpu=True, env={"CAULK_FILE_LIMIT": FILE_LIMIT}, timeout=7200)
+    print(json.dumps(job.result()))
+    check_survival(job.result())
+    assert max(record["epoch"] for record in job.records("epoch")) >= 9999
+    assert sum(file.stat().st_size for file in job.directory.rglob("*.jsonl")) <= FILE_LIMIT
+    assert job.stderr.count("CAULK_FILE_LIMIT") == 1
+    middle, last = job.result()["samples"][4], job.result()["samples"][-1]
+    assert last["objects"] - middle["objects"] < 2500
+    # Each epoch's new file adds sites, which are kept up to their limit.
+    assert last["heap_bytes"] - middle["heap_bytes"] < 5000 * 32_000
+
+
+@pytest.mark.soak
+def test_the_hooks_in_torch_misuse_no_memory(run_command):
+    env = {"PYTHONMALLOC": "malloc", "SIMGPU_MEMORY": "1G", "SIMGPU_ADDRESSES": "48G"}
+    job = run_command(*VALGRIND, "python", JOB, 20, gpu=True, env=env, timeout=7200)
+    assert errors(job) == []
+    assert job.result()["is_intact"]
