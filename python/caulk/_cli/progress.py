@@ -9,19 +9,19 @@ _WIDEST_BAR = 30
 
 
 class ProgressBar:
-    def __init__(self, title: str) -> None:
-        self._title = title
+    def __init__(self) -> None:
         self._is_wanted = sys.stderr.isatty()
         self._next_time = 0.0
         self._width = 0  # Of what is on the screen.
 
-    def show(self, done: int, total: int) -> None:
+    def show(self, title: str, done: int, total: int) -> None:
         if done == total:
             self.clear()
+            self._next_time = 0.0
         elif self._is_wanted and time.monotonic() >= self._next_time:
             self._next_time = time.monotonic() + _SHORTEST_PAUSE
             filled = _WIDEST_BAR * done // total
-            line = f"{self._title} [{'#' * filled:<{_WIDEST_BAR}}] {done:,}/{total:,}"
+            line = f"{title} [{'#' * filled:<{_WIDEST_BAR}}] {done:,}/{total:,}"
             line = line[: shutil.get_terminal_size().columns - 1]
             self._width = len(line)
             print(f"\r{line}", end="", file=sys.stderr, flush=True)

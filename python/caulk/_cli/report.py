@@ -55,7 +55,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _load(arguments: argparse.Namespace) -> Report:
-    bar, complaints = ProgressBar("Reading files"), 0
+    bar, complaints = ProgressBar(), 0
 
     def complain(message: str) -> None:
         nonlocal complaints

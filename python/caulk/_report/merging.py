@@ -1,7 +1,7 @@
 """Reads the files of a run into one report."""
 
 import os
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,7 +9,7 @@ from pathlib import Path
 from caulk._native.survey import Limits
 from caulk._report import differences, processes, reading, text
 from caulk._report.decoding import LONGEST_LINE
-from caulk._report.runs import ReportFile, files_of_run
+from caulk._report.runs import Complain, Progress, ReportFile, files_of_run
 from caulk._report.value import Process, Report, ReportError, Shared
 
 # What is decoded, and so the memory in use, does not grow with the epochs. The processes share this much,
@@ -22,19 +22,17 @@ _MOST_READ_CLOSELY = 4
 _MOST_THREADS = 8
 _MOST_MISSING_RANKS = 1 << 20
 
-Progress = Callable[[int, int], None]  # Files read, and files in all.
-
 
 def load(
     path: Path,
     *,
     run: str | None = None,
     rank: int | None = None,
-    complain: Callable[[str], None] = lambda _: None,
+    complain: Complain = lambda _: None,
     progress: Progress = lambda *_: None,
 ) -> Report:
     """The latest run in a folder, or one file. `rank` chooses the focus."""
-    files = files_of_run(path, run, complain)
+    files = files_of_run(path, run, complain, progress)
     ranks = {file.origin.rank for file in files}
     if rank is not None and rank not in ranks:
         raise ReportError(f"{path}: no rank {rank} in this run, only {text.ranks(ranks)}")
@@ -61,7 +59,7 @@ def _share(files: int) -> Limits:
 
 
 def _read_all(
-    files: Sequence[ReportFile], limits: Limits, complain: Callable[[str], None], progress: Progress
+    files: Sequence[ReportFile], limits: Limits, complain: Complain, progress: Progress
 ) -> list[Process]:
     def read(file: ReportFile) -> tuple[Process | None, list[str]]:
         try:
@@ -79,7 +77,7 @@ def _read_all(
             for complaint in complaints:
                 complain(complaint)
             found += [process] if process else []
-            progress(count, len(files))
+            progress("Reading files", count, len(files))
     finally:
         threads.shutdown(cancel_futures=True)  # Or Ctrl-C would wait for every file.
     return found

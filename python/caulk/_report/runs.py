@@ -15,6 +15,9 @@ from caulk._report.value import Origin, ReportError
 _OPENING_LINES = 1000
 _MOST_NAMED_RUNS = 3
 
+Complain = Callable[[str], None]
+Progress = Callable[[str, int, int], None]  # What is being done, files done, and files in all.
+
 
 @dataclass(frozen=True)
 class ReportFile:
@@ -30,9 +33,9 @@ class _Candidate:
     format_problem: str | None
 
 
-def files_of_run(path: Path, run: str | None, complain: Callable[[str], None]) -> list[ReportFile]:
+def files_of_run(path: Path, run: str | None, complain: Complain, progress: Progress) -> list[ReportFile]:
     """By rank. With no run named, that which began last. A file stands for itself."""
-    found = _candidates(path, complain)
+    found = _candidates(path, complain, progress)
     runs = list(dict.fromkeys(each.file.origin.run for each in found))
     if run is None:
         run = runs[0]
@@ -48,14 +51,18 @@ def files_of_run(path: Path, run: str | None, complain: Callable[[str], None]) -
     return sorted(files, key=lambda file: (file.origin.rank, file.origin.time, file.origin.pid))
 
 
-def _candidates(path: Path, complain: Callable[[str], None]) -> list[_Candidate]:
+def _candidates(path: Path, complain: Complain, progress: Progress) -> list[_Candidate]:
     """Newest first, and at least one."""
     if not path.exists():
         raise ReportError(f"{path}: no such file or folder")
     if not (path.is_dir() or path.is_file()):
         raise ReportError(f"{path}: not a file or a folder; save the report to a file first")
     paths = sorted(each for each in path.rglob("*.jsonl") if each.is_file()) if path.is_dir() else [path]
-    found = [candidate for each in paths if (candidate := _candidate(each, each == path, complain))]
+    found = []
+    for count, each in enumerate(paths, 1):
+        if candidate := _candidate(each, each == path, complain):
+            found.append(candidate)
+        progress("Finding the run", count, len(paths))
     if not found:
         hint = f"here; run the job with CAULK=1, and CAULK_DIR={path}" if path.is_dir() else "in this file"
         raise ReportError(f"{path}: no caulk report {hint}")
@@ -66,7 +73,7 @@ def _some(runs: list[str]) -> str:
     return ", ".join(runs[:_MOST_NAMED_RUNS]) + (", ..." if len(runs) > _MOST_NAMED_RUNS else "")
 
 
-def _candidate(path: Path, is_named: bool, complain: Callable[[str], None]) -> _Candidate | None:
+def _candidate(path: Path, is_named: bool, complain: Complain) -> _Candidate | None:
     """None for a file that is not a report. Other programs write JSON lines too, so that is no news."""
     try:
         fields, modified = _first_object(path), path.stat().st_mtime

@@ -2,6 +2,7 @@
 
 import os
 import pty
+import re
 import subprocess
 import sys
 from contextlib import suppress
@@ -122,6 +123,5 @@ def test_a_large_run_is_sampled_but_loses_no_peak_and_draws_a_bar_on_a_terminal(
             drawn += part
     assert "Rank 77 differs: its peak of GPU memory is 520 MiB" in said
     assert "epoch 13  GPU 5 20.0 MiB, peak 520 MiB" in said
-    assert drawn.startswith(b"\rReading files [")
-    assert b"] 1/130" in drawn
+    assert re.match(rb"\rFinding the run \[ +\] 1/130.*\rReading files \[ +\] 1/130", drawn)
     assert drawn.endswith(b" \r")
