@@ -33,7 +33,7 @@ def program(build):
 
 @pytest.fixture(scope="module")
 def job(run_command, program):
-    return run_command(program, gpu=True, caulk=None, env={"RANK": "3"})
+    return run_command(program, gpu=True, caulk=None)
 
 
 def epochs(job):
@@ -46,7 +46,7 @@ def epochs(job):
 def test_each_epoch_is_recorded_at_once_wherever_the_job_moves(job):
     records = epochs(job)
     assert [record["epoch"] for record in records] == list(range(7))
-    assert {(record["format"], record["mode"], record["rank"]) for record in records} == {(1, "pool", 3)}
+    assert {(record["format"], record["mode"], record["rank"]) for record in records} == {(1, "pool", 0)}
     usage = records[6]["usage"]["cuda:0"]
     assert (usage["live"], usage["peak"]) == (94 * MIB, 102 * MIB)
     assert usage["reserved"] >= usage["peak"]
@@ -75,6 +75,14 @@ def test_a_finding_prints_in_full_once_and_is_withdrawn_aloud(job):
     assert "+3 blocks and +3.00 MiB per epoch" in job.stderr
     assert f"LEAK  GPU +3.00 MiB/epoch, 4 epochs running: {place}\n" in job.stderr
     assert f"WITHDRAWN  GPU has stopped growing: {place}\n" in job.stderr
+
+
+def test_another_rank_prints_only_its_news(run_command, program):
+    job = run_command(program, gpu=True, caulk=None, env={"RANK": "3"})
+    assert {record["rank"] for record in job.records()} == {3}
+    assert "caulk: epoch" not in job.stderr
+    assert (job.stderr.count("LEAK  "), job.stderr.count("WITHDRAWN  ")) == (1, 2)
+    assert job.stderr.startswith("caulk: rank 3 on ")
 
 
 def test_without_debug_information_the_function_is_named(run_command, build):
