@@ -32,7 +32,9 @@ void caulk_record_stream(void* address, struct CUstream_st* stream);
 /* Waits for freed blocks to fall out of use, and gives all idle memory back to the driver. */
 void caulk_empty_cache(void);
 
-/* Ends an epoch: prints what leaks or grows on stderr, and appends a record to the report. */
+/* Ends an epoch: prints what leaks or grows on stderr, and appends a record to the report.
+ * In a Python job that caulk reports on, it is the same as caulk.epoch(). A thread that is not
+ * Python's does not wait for the GIL: its epoch ends within about a second. */
 void caulk_epoch(void);
 
 /* Later releases add fields at the end only. */

@@ -1,9 +1,18 @@
-"""A CUDA allocator for PyTorch that does not fragment, and names the line that leaks."""
+"""A CUDA allocator for PyTorch that does not fragment, and names the line that leaks.
+
+PYTEST_DONT_REWRITE, or pytest would warn that CAULK=1 has imported a plugin's package before it could.
+"""
 
 # Under CAULK=1 every Python process imports this module at start-up, so it imports little itself.
 import os
 
-__all__ = ["epoch", "install", "library_path", "metrics"]
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from contextlib import AbstractContextManager
+
+    from caulk._inline import InlineReport
+
+__all__ = ["check", "epoch", "install", "library_path", "metrics", "report"]
 
 
 def install() -> str:
@@ -30,6 +39,26 @@ def metrics() -> dict[str, float]:
     from caulk import _activation
 
     return _activation.scalars()
+
+
+def report(path: "str | os.PathLike[str] | None" = None) -> "InlineReport":
+    """Returns this process's report so far, or that of a folder or a file.
+
+    It prints as text, and Jupyter shows it as a page.
+    """
+    from caulk import _inline
+
+    return _inline.load(path)
+
+
+def check(*, limit: int | str | None = None, leaks: bool = True) -> "AbstractContextManager[None]":
+    """For `with` in a test: raises `AssertionError` if the block leaks, or if its tensors pass `limit`.
+
+    `limit` is a number of bytes or a size such as `"2GiB"`, above what was live when the block began.
+    """
+    from caulk._testing.check import Check
+
+    return Check(limit, leaks=leaks)
 
 
 def library_path() -> str:

@@ -48,7 +48,7 @@ def install_unless_refused() -> None:
 
 def install() -> Mode:
     global _is_installed
-    mode = start_counting(may_pool=_switch() != "watch")
+    mode = _start_counting(may_pool=_switch() != "watch")
     with _lock:
         if not _is_installed:
             _is_installed = True
@@ -56,7 +56,17 @@ def install() -> Mode:
     return mode
 
 
-def start_counting(*, may_pool: bool) -> Mode:
+def prepare_for_check() -> None:
+    """A check leaves the allocator as it is, so that it does not change the tests that follow it."""
+    global _mark
+    _start_counting(may_pool=False)
+    from caulk._monitor import hooks
+
+    hooks.install()
+    _mark = hooks.mark
+
+
+def _start_counting(*, may_pool: bool) -> Mode:
     """Has every block entered in the ledger. That alone prints no epochs and writes no file."""
     global _mode
     # Under CAULK=1 this import installs us by itself, so it comes before the lock and the test.
@@ -114,8 +124,9 @@ def _start_reporting(mode: Mode) -> None:
     global _mark, _scalars
     try:
         from caulk import _monitor
+        from caulk._monitor import hooks
 
         _monitor.start(mode)
-        _mark, _scalars = _monitor.mark_epoch, _monitor.scalars
+        _mark, _scalars = hooks.mark, _monitor.scalars
     except Exception as error:
         say(f"reporting could not start, so the job runs without it: {error!r}")

@@ -16,6 +16,7 @@ Importing torch takes seconds, so one job should serve many assertions.
 import importlib.util
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -144,3 +145,13 @@ def run_job(run_command, tmp_path_factory):
         return run_command(sys.executable, script, *arguments, directory=directory, **options)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def program():
+    """Finds a program that `make test` cannot install. `.ci/run` does, so nothing is skipped there."""
+
+    def find(*names):
+        return next(filter(None, map(shutil.which, names)), None) or pytest.skip(f"needs {names[0]}")
+
+    return find

@@ -9,6 +9,7 @@ heap        autograd nodes and Python objects, which no allocator hook sees
 gauge       when those are worth a search
 hoards      the holder of much of a memory that runs out before there is any trend
 structures  Python objects by variable, for DataLoader workers
+remains     what a test that ran once has left behind
 reading     what the source says of a holder: its `bounds` and its `fixes`
 uses        where the source touches a holder
 indirect    stores that do not spell the holder

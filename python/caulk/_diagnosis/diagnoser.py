@@ -44,8 +44,9 @@ class _Allowance:
 
 
 class Diagnoser:
-    def __init__(self) -> None:
-        self._timeline = Timeline()
+    def __init__(self, round_name: str | None = None) -> None:
+        """A `round_name` is for a test, which asks only whether something leaks, however little."""
+        self._timeline = Timeline(round_name)
         self._reader = Reader()
         self._allowance = _Allowance()
         self._ids = Ids()
@@ -71,6 +72,10 @@ class Diagnoser:
         if epoch.final:
             # The script's locals may have died, so only what is new is worth a search.
             trends, leftovers, heap = trends if trends and trends.urgent else None, None, None
+        elif self._timeline.is_keen:
+            leftovers, heap = None, self._heap.request(epoch, sample)
+            # A log of losses rises in every round, and must not cost a search in each.
+            trends = trends if trends and (trends.urgent or heap) else None
         else:
             leftovers, heap = self._leftovers.request(epoch), self._heap.request(epoch, sample)
         if any(request and self._allowance.permits(request) for request in (trends, leftovers, heap)):
@@ -109,7 +114,7 @@ class Diagnoser:
         answer = search(question, seconds)
         if trends:
             self._trends.absorb(answer)
-        if trends or leftovers:
+        if (trends or leftovers) and not self._timeline.is_keen:
             self._leftovers.absorb(answer)
         if heap:
             self._heap.absorb(answer)

@@ -68,6 +68,7 @@ class Heap:
         self._reader = reader
         self._ids = ids
         self._gauge = Gauge()
+        self._least_graph_rate = 1 if timeline.is_keen else _LEAST_GRAPH_RATE
         self.counts: Counts = {}
         self._counted_at = (0.0, 0)  # The clock, and the gauge's level.
         self._paces: dict[int | str, list[float]] = {}  # Of each holder, for as long as it has grown.
@@ -76,7 +77,12 @@ class Heap:
         self._standing: list[_Standing] = []
 
     def request(self, epoch: Epoch, sample: ProcessSample) -> Request | None:
-        if not self._gauge.read(epoch, sample) or self._gauge.is_resting():
+        has_news = self._gauge.read(epoch, sample) and not self._gauge.is_resting()
+        if self._timeline.is_keen:  # The gauge cannot feel a few nodes.
+            is_called = has_news and (self._is_pending or self._gauge.calls_for_search())
+            is_urgent = is_called or self._timeline.is_milestone
+            return Request(urgent=is_urgent, census=True) if is_urgent or self._standing else None
+        if not has_news:
             return None
         expected = sum(each.pace for each in self._standing) * epoch.length
         is_in_doubt = bool(self._standing) and self._gauge.rise < expected / 4
@@ -136,7 +142,7 @@ class Heap:
             if not answer.complete and len(groups) == 1:  # Not every node was counted.
                 rate = max(rate, self._gauge.rise)
                 held = max(held, round(rate * lead.epochs))
-            if not _is_notable(rate, held, _LEAST_GRAPH_RATE):
+            if not _is_notable(rate, held, self._least_graph_rate):
                 continue
             if finding := self._finding(
                 "graph", "leak", identity, lead.holding.holder, lead.reading, held, rate
@@ -155,7 +161,10 @@ class Heap:
             return None
         rate = NODE_BYTES * self._timeline.pace(holding.nodes, max(epochs[0], now - 7), now)
         held = NODE_BYTES * sum(holding.nodes.values())
-        if not _is_notable(_MOST_PARTS * rate, _MOST_PARTS * held, _LEAST_GRAPH_RATE):
+        if not _is_notable(_MOST_PARTS * rate, _MOST_PARTS * held, self._least_graph_rate):
+            return None
+        # With no gauge to show a rise, only its age tells a leak from a graph that is cut every few rounds.
+        if self._timeline.is_keen and len(epochs) < 0.75 * self._timeline.remembered:
             return None
         if len(epochs) < _RISES:
             self._is_pending |= epochs[-1] == now and self._gauge.rises > 0

@@ -27,7 +27,8 @@ class Judgement:
     trail: Trail | None = None
     summary: str | None = None
     notes: tuple[str, ...] = ()
-    is_scalars: bool = False
+    is_scalars: bool = False  # By the size of its blocks.
+    has_dimensions: bool = False  # Whether a typical tensor was seen to be more than one number.
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Judge:
         gains = len(births.keys() | holding.nodes.keys()) > 1 if is_proven else holder.growth == "collection"
         if holder.origin == "garbage" or not (gains or lengthens):
             return None
-        sites = ledger.sites(trend.site for trend in trends[: common.MOST_SITES])
+        sites = ledger.sites(_own_site(trend, holding) for trend in trends[: common.MOST_SITES])
         reading = self.reader.read(holder, holding, common.user_frames(sites), is_growing=lengthens)
         if not is_proven and (reading.bound or not reading.fix):
             return None
@@ -64,6 +65,7 @@ class Judge:
             identity=_identity(holding, reading, lengthens=lengthens),
             trail=holder.trail,
             is_scalars=all(block.bytes <= _SCALAR_BLOCK for _, block in holding.blocks),
+            has_dimensions=not holding.scalar,
         )
         if bound is not None:
             summary = common.filling_summary(holder, bound, held)
@@ -96,6 +98,12 @@ class Judge:
         if reading.mechanism == "create_graph":
             return ("a gradient's graph leads back to its own tensor, in a cycle that gc cannot free",)
         return ("no variable holds it",) if holding.holder.origin == "unnamed" and self.is_complete else ()
+
+
+def _own_site(trend: Trend, holding: Holding) -> int:
+    """A helper's line has many callers, and its largest site may be another holder's."""
+    sites = [block.site for _, block in holding.blocks if block.line == trend.line.id]
+    return trend.site if trend.site in sites or not sites else sites[-1]
 
 
 def _identity(holding: Holding, reading: Reading, *, lengthens: bool) -> str:

@@ -1,12 +1,12 @@
 """The text of source files as the job runs them, although people edit and delete them meanwhile."""
 
+import functools
 import linecache
 import os
 import stat
 import sys
 import time
 import tokenize
-from contextlib import suppress
 
 from caulk._holders import objects
 from caulk._process import kernel
@@ -52,9 +52,14 @@ def read(file: str) -> str:
 
 
 def line(file: str, number: int) -> str:
-    with suppress(IndexError):
-        return read(file).split("\n", number)[number - 1].strip() if number > 0 else ""
-    return ""
+    return _kept_line(file, number) if file in _kept else _line(file, number)
+
+
+def _line(file: str, number: int) -> str:
+    return "".join(read(file).split("\n", number)[number - 1 : number]).strip() if number > 0 else ""
+
+
+_kept_line = functools.lru_cache(maxsize=4096)(_line)  # Every epoch asks for the same few.
 
 
 def _unedited(file: str) -> str:

@@ -7,6 +7,8 @@ from typing import NamedTuple
 from caulk._holders.tensors import next_sequence_number
 from caulk._native.ledger import Epoch
 
+FEWEST_ROUNDS = 5  # Warm-up, the three rises of a trend, and one for a longer warm-up to end in.
+
 _REMEMBERED = 32
 
 
@@ -17,7 +19,11 @@ class _Past(NamedTuple):
 
 
 class Timeline:
-    def __init__(self) -> None:
+    """With a `round_name`, the epochs are the rounds of a test, in which no leak is too small."""
+
+    def __init__(self, round_name: str | None = None) -> None:
+        self.is_keen = round_name is not None
+        self._round_name = round_name
         self.now = 0  # By the ledger's count.
         self.number = 0  # As reports number it, which differs once a long first epoch was cut into windows.
         self.length = 1.0  # The work done in the last epoch, in the ledger's unit.
@@ -38,7 +44,16 @@ class Timeline:
 
     @property
     def unit(self) -> str:
-        return "window" if self.window else "epoch"
+        return self._round_name or ("window" if self.window else "epoch")
+
+    @property
+    def is_milestone(self) -> bool:
+        """Whether a test searches in this round although nothing calls for it. That gets ever rarer."""
+        return self.number + 1 >= FEWEST_ROUNDS and self.number.bit_count() == 1
+
+    @property
+    def remembered(self) -> int:
+        return len(self._past)
 
     def name(self, epoch: int) -> str:
         return f"{self.unit} {max(self.number - (self.now - epoch), 0)}"

@@ -67,7 +67,9 @@ class Trends:
         lines: dict[str, set[int] | None] = {}
         for memory in {memory for memory, _ in self._trends}:
             lines[memory] = {line for each, line in self._trends if each == memory}
-        urgent = _is_notable(sum(trend.bytes_per_epoch for trend in new), sum(trend.grown for trend in new))
+        urgent = self._is_notable(
+            sum(trend.bytes_per_epoch for trend in new), sum(trend.grown for trend in new)
+        )
         trails = [each.judgement.trail for each in self._explanations if each.judgement.trail]
         knows_where = not new and len(trails) == len(self._explanations)
         return Request(urgent=urgent, lines=lines, trails=trails if knows_where else ())
@@ -164,11 +166,10 @@ class Trends:
         trends = {key: self._trends[key] for key in rates}
         rate = sum(trends[key].bytes_per_epoch * share for key, share in rates.items())
         held = sum(trends[key].live * share for key, share in lives.items())
-        if not _is_notable(rate, sum(trends[key].grown * share for key, share in rates.items())):
+        if not self._is_notable(rate, sum(trends[key].grown * share for key, share in rates.items())):
             return None
         judgements = [each.judgement for each, _ in parts]
-        is_slow = rate <= common.LOG_BYTES_PER_STEP * self._timeline.steps
-        if is_slow and held < common.LARGEST_LOG and all(each.is_scalars for each in judgements):
+        if held < common.LARGEST_LOG and all(self._is_log(each, rate) for each in judgements):
             return None
 
         lead = next((each for each in judgements if each.reading and each.reading.fix), judgements[0])
@@ -189,6 +190,14 @@ class Trends:
             summary=lead.summary or (self._lengthening.get(keys[0][1]) if verdict == "growing" else None),
             notes=lead.notes,
         )
+
+    def _is_notable(self, rate: float, grown: float) -> bool:
+        return rate > 0 if self._timeline.is_keen else rate >= _LEAST_RATE or grown >= _LEAST_TOTAL
+
+    def _is_log(self, judgement: Judgement, rate: float) -> bool:
+        if self._timeline.is_keen:  # Every tensor of a tiny model is as small as a number's block.
+            return judgement.is_scalars and not judgement.has_dimensions
+        return judgement.is_scalars and rate <= common.LOG_BYTES_PER_STEP * self._timeline.steps
 
     def _site(self, trend: Trend, rate_share: float, live_share: float, lead: Judgement) -> Site | None:
         if trend.site not in self._sites:
@@ -223,10 +232,6 @@ class Trends:
                 each = grown[0][1] / (clock - then) * self._timeline.length
                 self._lengthening[line] = f"dim {grown[0][0]} +{each:.0f} each {self._timeline.unit}"
             self._examples[line] = example, clock
-
-
-def _is_notable(rate: float, grown: float) -> bool:
-    return rate >= _LEAST_RATE or grown >= _LEAST_TOTAL
 
 
 def _bytes_by_line(blocks: Iterable[tuple[str, Block]]) -> Counter[Key]:

@@ -5,7 +5,8 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -25,6 +26,9 @@ LAST_EXCEPTION = ("last_traceback", "last_exc", "last_value")
 
 _SECOND_NAME = re.compile(r"_+\d*|_oh")  # A notebook's, for what is in `Out`.
 _OPTIMIZERS = {"Optimizer", "LRScheduler"}
+_MACHINERY = {"__builtins__", "__loader__", "__spec__"}  # pytest's loader leads to its whole session.
+
+_between_calls: list[tuple[CodeType, Mapping[str, object]]] = []
 
 
 class Root(NamedTuple):
@@ -71,6 +75,9 @@ class Roots:
         self._add_modules(frames)
         for frame in frames:
             self._add_frame(frame)
+        for code, variables in _between_calls:
+            for name, value in variables.items():
+                self._variables.add(Root(name, "user", name, scope_of(code)), value)
         for name in LAST_EXCEPTION:
             if (value := vars(sys).get(name)) is not None:
                 self._exception.add(Root(f"sys.{name}", "last exception", name), value)
@@ -86,7 +93,7 @@ class Roots:
             prefix = "" if running or type(module) is not str or module == "__main__" else f"{module}."
             scope = Scope(module_file(names), "<module>", 0)
             for name, value in dict.copy(names).items():
-                if type(name) is str and name != "__builtins__":
+                if type(name) is str and name not in _MACHINERY:
                     is_alias = name in aliases or _is_optimizer(value) or _SECOND_NAME.fullmatch(name)
                     tier = self._aliases if is_alias else self._variables
                     tier.add(Root(prefix + name, "user", name, scope), value)
@@ -111,6 +118,17 @@ class Roots:
                 self._library_variables.add(
                     Root(f"{code.co_name}() -> {name}", "library", name, scope), value
                 )
+
+
+@contextmanager
+def called_again(code: CodeType, arguments: Mapping[str, object]) -> Iterator[None]:
+    """Lets a function's parameters name what it is given each time, also while it is not running."""
+    parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    _between_calls.append((code, {name: arguments[name] for name in parameters if name in arguments}))
+    try:
+        yield
+    finally:
+        _between_calls.pop()
 
 
 def user_namespaces(frames: list[FrameType] | None = None) -> list[dict[str, Any]]:

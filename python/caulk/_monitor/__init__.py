@@ -34,12 +34,6 @@ def start(mode: str) -> None:
 
 
 @hooks.uncompiled
-def mark_epoch() -> None:
-    if _monitor is not None:
-        _monitor.guarded(_monitor.marked)
-
-
-@hooks.uncompiled
 def scalars() -> dict[str, float]:
     found: dict[str, float] = {}
     if (monitor := _monitor) is not None:
@@ -50,7 +44,7 @@ def scalars() -> dict[str, float]:
 def _install_hooks() -> None:
     hooks.install()
     ranks.install()
-    marks.redirect(mark_epoch)
+    marks.redirect(hooks.mark)
     probe.install()
     out_of_memory.install(lambda message: _monitor.explained(message) if _monitor else message)
 

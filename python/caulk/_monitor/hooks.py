@@ -5,11 +5,12 @@ model. Each is a no-op to a torch.compile trace, and is never compiled as a fram
 """
 
 import functools
+import os
 import sys
 import time
 import weakref
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any, Protocol, TypeVar
 
@@ -40,6 +41,7 @@ _PLAIN_SAMPLERS = (
 
 
 class Listener(Protocol):
+    def marked(self) -> None: ...
     def stepped(self, optimizer: int) -> None: ...
     def pass_began(self, new: Pass) -> None: ...
     def first_batch(self, current: Pass) -> None: ...
@@ -52,6 +54,7 @@ class Listener(Protocol):
 
 
 _listener: Listener | None = None
+_aside: list[tuple[Listener | None, int]] = []  # The listener and its steps, during a diversion.
 _steps = 0
 _has_optimizer = False
 _uses_compile = False
@@ -59,6 +62,7 @@ _forward_hook: RemovableHandle | None = None
 _module_calls_left = 0
 
 
+@functools.cache
 def install() -> None:
     global _uses_compile
     # caulk.install() may come after the job has compiled something.
@@ -74,8 +78,38 @@ def install() -> None:
 
 def listen(listener: Listener | None) -> None:
     """Replaces the listener. With None, the hooks do nothing."""
+    if _aside:
+        _aside[0] = listener, 0
+    else:
+        _switch_to(listener, 0)
+
+
+@contextmanager
+def diverted(listener: Listener) -> Iterator[None]:
+    """Tells another listener for a while, in this process only."""
+    _aside.append((_listener, _steps))
+    try:
+        _switch_to(listener, 0)
+        yield
+    finally:
+        _end_diversion()
+
+
+def diversion() -> Listener | None:
+    return _listener if _aside else None
+
+
+def _end_diversion() -> None:
+    if _aside:
+        _switch_to(*_aside.pop())
+
+
+os.register_at_fork(after_in_child=_end_diversion)
+
+
+def _switch_to(listener: Listener | None, steps: int) -> None:
     global _listener, _steps
-    _listener, _steps = listener, 0
+    _listener, _steps = listener, steps
     _remove_forward_hook()
     await_forward_call()
 
@@ -105,6 +139,16 @@ def uncompiled(function: _Function, *, callees_too: bool = True) -> _Function:
         strategy = frames._FrameExecStrategy(actions.SKIP, actions.SKIP if callees_too else actions.DEFAULT)
         frames.set_code_exec_strategy(function.__code__, strategy)
     return function
+
+
+@uncompiled
+def mark() -> None:
+    """Tells of a call of `caulk.epoch()`."""
+    _tell(_mark)
+
+
+def _mark(listener: Listener) -> None:
+    listener.marked()
 
 
 def _wrap(owner: Any, name: str, make_wrapper: Callable[[Any], Any]) -> None:

@@ -5,11 +5,9 @@ from dataclasses import dataclass
 from caulk._native import ledger
 from caulk._process import kernel
 from caulk._report import text
-from caulk._report.findings import VERDICTS, Finding
+from caulk._report.findings import UNBOUNDED, VERDICTS, Finding
 from caulk._report.records import EpochRecord, Usage
 from caulk._report.units import is_device
-
-_UNBOUNDED = ("leak", "growing")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +39,7 @@ class Reading:
 
     @property
     def unbounded(self) -> list[Finding]:
-        return [finding for finding in self.findings if finding.verdict in _UNBOUNDED]
+        return [finding for finding in self.findings if finding.verdict in UNBOUNDED]
 
     def counts(self) -> dict[str, int]:
         """By verdict, as they are printed: what one holder keeps in several memories counts once."""
@@ -51,7 +49,7 @@ class Reading:
     def scalars(self) -> dict[str, float]:
         figures = {
             "resident_bytes": self.resident,
-            "leaks": sum(self.counts()[verdict] for verdict in _UNBOUNDED),
+            "leaks": sum(self.counts()[verdict] for verdict in UNBOUNDED),
             "leak_bytes": sum(finding.bytes for finding in self.unbounded),
             "leak_bytes_per_epoch": sum(finding.bytes_per_epoch for finding in self.unbounded),
         }

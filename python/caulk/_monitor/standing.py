@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from caulk._monitor.epochs.spans import Doubt
-from caulk._report.findings import Finding
+from caulk._report.findings import UNBOUNDED, Finding
 
-_UNBOUNDED = ("leak", "growing")
 _SUMMARIES = {
     "partial": "a leak unless it is let go when the epoch ends",
     "gathering": "the results of one pass over a loader",
@@ -27,7 +26,7 @@ def at_exit(before: Sequence[Finding], now: Sequence[Finding]) -> list[Finding]:
             finding = replace(finding, bytes=max(finding.bytes, fresh.bytes), epochs=fresh.epochs)
         kept.append(finding)
     taken = {finding.memory for finding in before}
-    return kept + [new for new in now if new.verdict in _UNBOUNDED and new.holder and new.memory not in taken]
+    return kept + [new for new in now if new.verdict in UNBOUNDED and new.holder and new.memory not in taken]
 
 
 def despite(doubt: Doubt | None, findings: Sequence[Finding], before: Sequence[Finding]) -> list[Finding]:
@@ -38,10 +37,10 @@ def despite(doubt: Doubt | None, findings: Sequence[Finding], before: Sequence[F
     standing = []
     for finding in findings:
         is_pressing = finding.epochs_left is not None and finding.epochs_left <= doubt.spans
-        is_accident = doubt.reason == "gathering" and _is_graph(finding)
+        is_accident = doubt.reason == "gathering" and is_graph(finding)
         if is_pressing or is_accident or (finding.id, finding.verdict) in stood:
             standing.append(finding)
-        elif doubt.reason != "early" and finding.verdict in _UNBOUNDED:
+        elif doubt.reason != "early" and finding.verdict in UNBOUNDED:
             summary = _SUMMARIES[doubt.reason]
             standing.append(replace(finding, verdict="filling", summary=summary, epochs_left=None))
         elif doubt.reason != "early" and finding.verdict != "held":
@@ -49,7 +48,7 @@ def despite(doubt: Doubt | None, findings: Sequence[Finding], before: Sequence[F
     return standing
 
 
-def _is_graph(finding: Finding) -> bool:
+def is_graph(finding: Finding) -> bool:
     return finding.memory == "graph" or "autograd graph" in (finding.via or "")
 
 

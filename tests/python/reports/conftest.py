@@ -1,5 +1,4 @@
 import json
-import shutil
 from dataclasses import dataclass
 
 import pytest
@@ -65,13 +64,3 @@ def two_ranks(run_command, tmp_path_factory):
     (folder / "<u>träin.py").write_text(TWO_RANKS, encoding="utf-8")
     launcher = ["torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
     return run_command(*launcher, "<u>träin.py", gpu=True, env={"SIMGPU_DEVICES": 2}, directory=folder)
-
-
-@pytest.fixture(scope="session")
-def program():
-    """Finds a program that `make test` cannot install. `.ci/run` does, so nothing is skipped there."""
-
-    def find(*names):
-        return next(filter(None, map(shutil.which, names)), None) or pytest.skip(f"needs {names[0]}")
-
-    return find

@@ -1,0 +1,42 @@
+"""`caulk.report()`: a report as the value of a notebook's cell or a prompt."""
+
+import html
+import os
+from pathlib import Path
+
+from caulk._message import say
+from caulk._native import ledger
+from caulk._report import merging, page, summary, text
+from caulk._report.value import Report
+
+
+class InlineReport:
+    def __init__(self, report: Report | None) -> None:
+        self._report = report
+
+    def __repr__(self) -> str:
+        if self._report is None:
+            return (
+                "caulk has no report yet: that takes caulk.install() or CAULK=1, and an epoch that has ended."
+            )
+        return "\n".join(summary.lines(self._report))
+
+    def _repr_html_(self) -> str | None:
+        if self._report is None:
+            return None
+        # The frame keeps the page's styles and scripts from the notebook, and the notebook from them.
+        return (
+            '<iframe title="caulk report" sandbox="allow-scripts" '
+            'style="width: 100%; height: 720px; border: 0; resize: vertical" '
+            f'srcdoc="{html.escape(page.render(self._report))}"></iframe>'
+        )
+
+
+def load(path: str | os.PathLike[str] | None) -> InlineReport:
+    if path is None:
+        path = ledger.identity().path
+        if not os.path.exists(path):
+            return InlineReport(None)
+    return InlineReport(
+        merging.load(Path(path).expanduser(), complain=lambda words: say(text.printable(words)))
+    )

@@ -1,0 +1,151 @@
+"""Hears one block of code, in place of the job's monitor, and fails it if it leaks or passes a limit."""
+
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch  # noqa: F401 (first, since under CAULK=1 this imports the modules below)
+
+from caulk import _activation
+from caulk._diagnosis import remains
+from caulk._diagnosis.timeline import FEWEST_ROUNDS
+from caulk._monitor import exceptions, hooks, standing
+from caulk._native import ledger
+from caulk._report import text
+from caulk._report.findings import Finding
+from caulk._testing.peaks import Peaks
+from caulk._testing.rounds import Rounds, Unit
+
+_PRECEDENCE: tuple[Unit, ...] = ("call", "step", "epoch", "run")
+_MOST_RUNS = 12
+_TOO_FEW_ROUNDS = (
+    f"The block did not repeat {FEWEST_ROUNDS} times, so warm-up cannot be told from a leak. If this is "
+    "warm-up, run the code once before the block, or repeat it inside with caulk.epoch() after each."
+)
+
+
+class CheckFailed(AssertionError):
+    pass
+
+
+class Check:
+    """`again` repeats the whole block."""
+
+    def __init__(
+        self, limit: int | str | None, *, leaks: bool, again: Callable[[], None] | None = None
+    ) -> None:
+        self._limit = None if limit is None else _bytes(limit)
+        if limit is None and not leaks:
+            raise ValueError("with leaks=False and no limit there is nothing to check")
+        self._wants_leaks = leaks
+        self._again = again
+        self._lock = threading.RLock()
+
+    def __enter__(self) -> None:
+        if hooks.diversion() is not None:
+            raise RuntimeError("caulk checks cannot be nested, and the caulk marker is one of them")
+        _activation.prepare_for_check()
+        start = ledger.close_epoch()
+        self._first_epoch, self._peaks = start.index + 1, Peaks(start)
+        self._rounds = Rounds("call")
+        self._error: Exception | None = None
+        self._leader: int | None = None
+        self._rivals: set[int] = set()
+        self._is_hearing = self._wants_leaks
+        with ExitStack() as stack:
+            stack.callback(ledger.restart_trends)
+            stack.enter_context(hooks.diverted(self))
+            self._undo = stack.pop_all()
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        __tracebackhide__ = True
+        with self._undo:
+            with self._lock:
+                self._is_hearing = False
+            if kind is not None:
+                return
+            lines = self._verdict()
+            if not lines and self._wants_leaks and self._again:
+                lines = _described(self._leaks_of_runs(self._again), "run")
+        if lines:
+            raise CheckFailed("\n".join(lines))
+
+    def _verdict(self) -> list[str]:
+        if self._error is not None:
+            raise RuntimeError("caulk could not check this block") from self._error
+        rounds, leaks = self._rounds, self._rounds.leaks
+        if rounds.unit == "call" and rounds.count:
+            # Outputs are often gathered on purpose. They count if they outlive the block, or keep graphs.
+            self._peaks.note(rounds.end_one())
+            ids = {each.id for each in rounds.leaks}
+            leaks = rounds.leaks + [each for each in leaks if standing.is_graph(each) and each.id not in ids]
+        self._peaks.note(ledger.open_epoch())
+        lines = [] if self._limit is None else self._peaks.over(self._limit)
+        if rounds.are_enough:
+            lines += _described(leaks, rounds.unit)
+        elif self._wants_leaks and not self._again and (left := remains.since(self._first_epoch)):
+            lines += [*_described(left, rounds.unit), _TOO_FEW_ROUNDS]
+        return lines
+
+    def _leaks_of_runs(self, again: Callable[[], None]) -> list[Finding]:
+        """What still rises gets more runs, in case it is a long warm-up."""
+        __tracebackhide__ = True
+        rounds = Rounds("run")
+        rounds.end_one()
+        while not rounds.are_enough or (rounds.leaks and rounds.count < _MOST_RUNS):
+            again()
+            rounds.end_one()
+        return rounds.leaks
+
+    def _hear(self, unit: Unit, actor: int = 0) -> None:
+        """An iteration may call several modules or optimizers. One that keeps coming leads the rounds."""
+        with self._lock:
+            if not self._is_hearing or _PRECEDENCE.index(unit) < _PRECEDENCE.index(self._rounds.unit):
+                return
+            if unit != self._rounds.unit:
+                self._rounds, self._leader = Rounds(unit), None
+            if self._leader not in (None, actor) and actor not in self._rivals:
+                self._rivals.add(actor)
+                return
+            # A call is heard before it runs, so it ends the round of the call before.
+            if unit != "call" or self._leader is not None:
+                self._peaks.note(self._rounds.end_one())
+            self._leader, self._rivals = actor, set()
+
+    # What the hooks tell.
+
+    def marked(self) -> None:
+        self._hear("epoch")
+
+    def stepped(self, optimizer: int) -> None:
+        self._hear("step", optimizer)
+
+    def forward_called(self, module: int) -> bool:
+        self._hear("call", module)
+        return self._is_hearing and self._rounds.unit == "call" and hooks.await_forward_call()
+
+    def failed(self, error: Exception) -> None:
+        if exceptions.is_from_signal_handler(error):
+            raise error
+        self._error, self._is_hearing = error, False
+
+    def _ignore(self, *_: Any, **__: Any) -> None:
+        pass
+
+    pass_began = first_batch = pass_ended = workers_started = workers_leaving = _ignore
+    forward_calls_unheard = _ignore
+
+
+def _bytes(limit: object) -> int:
+    if isinstance(limit, bool) or not isinstance(limit, int | float | str):
+        raise TypeError(
+            f"limit must be a number of bytes or a size such as '2GiB', not {type(limit).__name__}"
+        )
+    if (count := ledger.parse_size(limit if isinstance(limit, str) else f"{limit:.0f}")) is None:
+        raise ValueError(f"limit={limit!r} is not a size such as '2GiB', '512M' or a number of bytes")
+    return count
+
+
+def _described(findings: Sequence[Finding], unit: str) -> list[str]:
+    return [line for group in text.grouped(findings) for line in text.in_full(group, unit)]
