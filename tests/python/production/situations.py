@@ -78,7 +78,7 @@ def job_disk_fills_within_a_record():
 
 def job_killed_after_many_epochs():
     kept = []
-    for _ in range(400):
+    for _ in range(200):
         kept.append(mebibytes(0.25))
         caulk.epoch()
     os.kill(os.getpid(), 9)

@@ -8,6 +8,8 @@ from xml.etree import ElementTree
 
 import pytest
 
+pytestmark = pytest.mark.any_torch
+
 SUITE = Path(__file__).with_name("users_tests.py")
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--strict-markers", "-p", "no:cacheprovider"]
 NAMES = re.findall(r"def test_((?:passes|fails)_\w+)", SUITE.read_text())
@@ -65,13 +67,11 @@ def plain(run_command, tmp_path_factory):
     return run_suite(run_command, tmp_path_factory.mktemp("checks"), caulk=None)
 
 
-@pytest.mark.any_torch
 @pytest.mark.parametrize("name", NAMES)
 def test_a_check(plain, name):
     assert_as_named(name, plain[1][name])
 
 
-@pytest.mark.any_torch
 def test_checks_write_no_report_and_print_no_epochs(plain):
     job, _ = plain
     assert job.records() == []
@@ -95,7 +95,6 @@ def test_checks_work_on_the_pool_and_the_jobs_reports_go_on_after_them(run_comma
     ]
 
 
-@pytest.mark.any_torch
 def test_an_unused_plugin_imports_next_to_nothing(run_command, tmp_path):
     (tmp_path / "test_plain.py").write_text("import sys\ndef test(): print(*sys.modules, file=sys.stderr)")
 

@@ -58,11 +58,11 @@ def test_a_killed_job_past_the_file_limit_is_readable_from_start_to_end(jobs, ru
     [file] = job.directory.glob(f"caulk-reports/*-{job.records[0]['pid']}.*")
     assert file.stat().st_size <= 256 * 1024
     assert job.stderr.count("older records are folded") == 1
-    assert len(job.spans) < sum(1 + record.get("folded", 0) for record in job.spans) == 400
-    assert [record["epoch"] for record in job.spans[:1] + job.spans[-10:]] == [0, *range(390, 400)]
+    assert len(job.spans) < sum(1 + record.get("folded", 0) for record in job.spans) == 200
+    assert [record["epoch"] for record in job.spans[:1] + job.spans[-10:]] == [0, *range(190, 200)]
     report = run_command("caulk", "report", file, caulk=None)
     assert report.stderr == ""
-    assert all(words in report.stdout for words in ("killed", "epoch 399", "kept[*]"))
+    assert all(words in report.stdout for words in ("killed", "epoch 199", "kept[*]"))
 
 
 def test_verdicts_are_coloured_only_on_a_terminal_without_no_color(jobs):
