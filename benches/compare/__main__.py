@@ -11,7 +11,7 @@ import sys
 import time
 from collections.abc import Callable
 
-from benches.compare import chart, criterion, latency, overhead, placement, tables
+from benches.compare import chart, criterion, instructions, latency, overhead, placement, tables
 from benches.compare.common import OUTPUT, ROOT, Figures, MeasurementFailed
 
 PARTS: dict[str, Callable[[], Figures]] = {
@@ -23,6 +23,7 @@ PARTS: dict[str, Callable[[], Figures]] = {
     "training": overhead.training,
     "host_memory": overhead.host_memory,
     "criterion": criterion.nanoseconds,
+    "instructions": instructions.by_live_blocks,
 }
 CHART, PAGE = "performance.png", ROOT / "docs/performance.md"
 BEGIN, END = "<!-- make bench-docs writes from here -->\n", "<!-- to here -->\n"

@@ -183,6 +183,18 @@ def scaling(figures: Figures) -> Iterator[Row]:
     )
 
 
+def instructions(counts: Figures) -> Iterator[Row]:
+    # Once its trees have depth, a logarithm adds the same for each tenfold. A square root would add 3.2 times more.
+    added = [after - before for before, after in pairwise(counts.values())]
+    first, *_, last = map(int, counts)
+    yield Row(
+        f"The pool's instructions for a free and an allocation, at each tenfold from {first:,} to {last:,} live blocks",
+        "logarithmic: the last tenfold adds at most 1.25 times the one before",
+        added[-1] <= 1.25 * added[-2],
+        {"caulk": "; ".join(f"{count:,.0f}" for count in counts.values())},
+    )
+
+
 def rows(results: Figures) -> list[Row]:
-    judges = (placement, hard, latency, empty, training, host_memory, scaling)
+    judges = (placement, hard, latency, empty, training, host_memory, scaling, instructions)
     return [row for judge in judges if judge.__name__ in results for row in judge(results[judge.__name__])]
