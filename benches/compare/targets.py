@@ -184,11 +184,11 @@ def scaling(figures: Figures) -> Iterator[Row]:
 
 
 def instructions(counts: Figures) -> Iterator[Row]:
-    # Once its trees have depth, a logarithm adds the same for each tenfold. A square root would add 3.2 times more.
+    # Once its trees have depth, a logarithm adds the same for each tenfold. A square root triples it.
     added = [after - before for before, after in pairwise(counts.values())]
     first, *_, last = map(int, counts)
     yield Row(
-        f"The pool's instructions for a free and an allocation, at each tenfold from {first:,} to {last:,} live blocks",
+        f"Instructions to free and allocate, at each tenfold from {first:,} to {last:,} live blocks",
         "logarithmic: the last tenfold adds at most 1.25 times the one before",
         added[-1] <= 1.25 * added[-2],
         {"caulk": "; ".join(f"{count:,.0f}" for count in counts.values())},
