@@ -10,7 +10,7 @@ from caulk._diagnosis.fixes import Fixer, closing_line
 from caulk._diagnosis.indirect import indirect_stores
 from caulk._diagnosis.mechanisms import Mechanism, is_written, mechanism_of, via
 from caulk._diagnosis.source import Loop, Program
-from caulk._diagnosis.uses import Use, place_of, uses_of
+from caulk._diagnosis.uses import Use, own_uses, place_of, uses_of
 from caulk._holders.roots import running_lines
 from caulk._holders.values import AND_SO_ON, Holder, Holding, spell
 from caulk._native.ledger import Frame
@@ -97,6 +97,9 @@ def _read(
         ]
         if carriers:
             holder, uses = carriers[0]
+    if holder.growth == "chain" and mechanism in ("saved", "graph"):
+        # Slicing a tensor shortens it, but not the graph behind it.
+        uses = [replace(use, action="accumulate") if use.action == "trim" else use for use in uses]
     fixer = Fixer(
         holder, uses, program, frames, bool(holding and holding.scalar), of_tensors=holding is not None
     )
@@ -128,7 +131,8 @@ def _uses(holder: Holder, program: Program) -> tuple[list[Use], bool]:
     for each in places:
         place = place_of(each, program)
         uses = uses_of(place, program) if place else []
-        if any(use.action in ("add", "set", "accumulate") for use in uses):
+        uses += own_uses(each[-1], program)
+        if any(use.action in ("add", "set", "accumulate", "trim") for use in uses):
             return uses, all(step.kind in ("key", "entry") for step in each[len(holder.steps) :])
         first = first or uses
     return first + indirect_stores(holder.steps, program), False

@@ -15,7 +15,7 @@ Action = Literal[
     "call",  # `owner.register(v)`, which stores into `x` out of sight.
     "bind",  # `x = v`
     "remove",  # `x.pop()`, `del x[k]`
-    "trim",  # `x = x[-n:]`, `del x[:-n]`
+    "trim",  # `x = x[-n:]`, `del x[:-n]`, `x = [each for each in x if test]`
     "empty",  # `x.clear()`, `x = []`, `x = 0`, `x = x.detach()`
 ]
 
@@ -126,6 +126,21 @@ def uses_of(place: Place, program: Program) -> list[Use]:
     return list({(use.node, use.action): use for use in reversed(uses)}.values())[::-1]
 
 
+def own_uses(holder: Step, program: Program) -> list[Use]:
+    """How a container of the user's own class shrinks itself, as `self`."""
+    name = holder.value.rpartition(".")[2]
+    return [
+        use
+        for source in (program.mentioning(f"class {name}") if name else ())
+        for cls in source.nodes
+        if isinstance(cls, ast.ClassDef) and cls.name == name
+        for method in cls.body
+        if isinstance(method, Function)
+        for use in uses_of(Place("self", False, source=source, within=method), program)
+        if use.action in ("remove", "trim")
+    ]
+
+
 def functions_named(name: str, program: Program) -> list[tuple[Source, Function]]:
     """The user's functions that a call of `name` may run."""
     found: list[tuple[Source, Function]] = []
@@ -212,6 +227,9 @@ def _bind_action(value: ast.expr, place: Place, source: Source) -> Action:
             return "empty"
         case ast.Call(ast.Attribute(receiver, "detach")) if place.matches(receiver, source):
             return "empty"
+        case ast.ListComp() | ast.DictComp() | ast.SetComp():
+            if any(each.ifs and place.occurs_in(each.iter, source) for each in value.generators):
+                return "trim"
     return "accumulate" if place.occurs_in(value, source) else "bind"
 
 

@@ -48,5 +48,6 @@ FAULTS = {
     "weak_keys": Answer("leak", TENSORS, "annotations", 2 * MIB, "weak key"),
     "tuple_history": Answer("leak", TENSORS, "state.hidden_states[*]", 2 * MIB, "keep only the last"),
     "untrimmed_heap": Answer("leak", TENSORS, "hardest[*][2]", 2 * MIB, "heappushpop"),
+    "sliced_memory": Answer("leak", TENSORS, "memory.grad_fn", None, ".detach()"),
     "exit_stack": Answer("leak", TENSORS, "cleanup._exit_callbacks[*]", 2 * MIB, "each call adds"),
 }

@@ -7,7 +7,7 @@ import pytest
 from cases.answers import FAULTS, TENSORS
 
 HERE = Path(__file__).parent
-HEALTHY = ["healthy_buffers", "healthy_habits"]
+HEALTHY = ["healthy_buffers", "healthy_idioms", "healthy_habits"]
 # The search is the same on both devices, so the simulator runs a few whose blocks come by different ways.
 ON_GPU = ["context_attribute", "recurrent_state", "kept_futures", "stored_exception", "recursive_closure"]
 RUNS = [("cpu", name) for name in FAULTS] + [("cuda", name) for name in ON_GPU]
@@ -23,7 +23,7 @@ def reports(run_job):
     def findings(device, name, fixed=0):
         if device not in jobs:
             runs = [(each, twin) for where, each in RUNS if where == device for twin in (0, 1)]
-            runs += [(each, 0) for each in HEALTHY + ["lets_go"] * (device == "cpu")]
+            runs += [(each, 0) for each in HEALTHY + ["lets_go", "false_bounds"] * (device == "cpu")]
             arguments = [f"{script(each)}:{twin}" for each, twin in runs]
             jobs[device] = run_job(HERE / "runner.py", device, *arguments, gpu=device == "cuda", caulk=None)
         (file,) = (jobs[device].directory / f"{name}-{fixed}").rglob("*.jsonl")
@@ -98,6 +98,35 @@ def test_each_kind_of_bound_is_recognised(reports):
         "hardest[*][1]": "limited at healthy_buffers.py:64",
         "periodic[*]": "emptied at healthy_buffers.py:68",
     }
+
+
+def test_bounds_are_found_behind_counts_flags_and_methods(reports):
+    summaries = {each["holder"]: each["summary"] for each in reports("cpu", "healthy_idioms")[4]}
+    assert {
+        holder: summary.split(" at healthy")[0].split(", ")[0] for holder, summary in summaries.items()
+    } == {
+        "reservoir.items[*]": "40 of at most 500 entries",
+        "pool.images[*]": "40 of at most 200 entries",
+        "asking.rows[*]": "40 of at most 300 entries",
+        "by_position.table[*]": "40 of at most 1000 entries",
+        "flagged.slots[*]": "a ring",
+        "budgeted.values[*]": "limited",
+        "newest[*]": "limited",
+        "bank.keys": "trimmed",
+        "window[*][1]": "limited",
+        "lagging[*]": "limited",
+        "expiring[*]": "limited",
+        "capped[*]": "limited",
+        "calibration[*]": "limited",
+        "filtered[*][1]": "filtered",
+        "joined[*]": "40 of at most 100 entries",
+    }
+
+
+def test_a_test_that_bounds_nothing_does_not_hide_a_leak(reports):
+    names = ["first_few", "later", "not_last", "until_done", "each_epoch", "printed", "by_name", "good"]
+    verdicts = {each["holder"]: each["verdict"] for each in reports("cpu", "false_bounds")[5]}
+    assert verdicts == {f"{name}[*]": "leak" for name in names}
 
 
 def test_a_finding_is_withdrawn_when_its_holder_lets_go(reports):

@@ -23,7 +23,7 @@ def main():
         for (x,) in batches:
             output = model(x.to(DEVICE))
             loss = toy.learn(optimizer, output)
-            if epoch <= 4:
+            if epoch in range(5):  # `epoch < 5` would be read as a bound.
                 outputs.append(output.detach())
                 total += loss
                 notes.append(f"{epoch} " * 10_000)
