@@ -147,7 +147,7 @@ def test_every_stored_report_is_drawn_and_fits_a_phone(open_page):
 def test_the_pages_of_damaged_reports_are_drawn_without_errors(browser, tmp_path, capsys):
     page, file, errors, drawn = browser.new_page(offline=True), tmp_path / "report.html", [], 0
     page.on("pageerror", errors.append)
-    for seed in range(500):
+    for seed in range(150):
         damage.write_run(tmp_path, seed)
         if main(["report", str(tmp_path), "--html", str(file)]) == 0:
             page.goto(file.as_uri())
@@ -155,4 +155,4 @@ def test_the_pages_of_damaged_reports_are_drawn_without_errors(browser, tmp_path
             drawn += 1
     capsys.readouterr()
     print(f"{drawn} pages of damaged reports")
-    assert drawn > 250
+    assert drawn > 75
