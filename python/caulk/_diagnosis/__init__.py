@@ -11,6 +11,7 @@ hoards      the holder of much of a memory that runs out before there is any tre
 structures  Python objects by variable, for DataLoader workers
 remains     what a test that ran once has left behind
 reading     what the source says of a holder: its `bounds` and its `fixes`
+spots       a piece of source that a fix points at
 flow        when a piece of source runs
 uses        where the source touches a holder
 indirect    stores that do not spell the holder

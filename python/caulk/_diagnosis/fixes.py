@@ -12,66 +12,23 @@ from caulk._diagnosis.source import (
     Function,
     Loop,
     Program,
-    Source,
     arguments_of,
     called_name,
     default_of,
     last_name,
     parameters,
 )
+from caulk._diagnosis.spots import Spot, is_repeated, view_behind
 from caulk._diagnosis.uses import Use, assignments, functions_named, place_of, uses_of
 from caulk._holders.values import Holder, Step, spell
 from caulk._native.ledger import Frame
 from caulk._report.findings import Fix
 
-_VIEW_METHODS = {"narrow", "select", "diagonal", "split", "chunk", "unbind", "as_strided"}
-_SAME_STORAGE = {
-    "detach",
-    "squeeze",
-    "unsqueeze",
-    "view",
-    "reshape",
-    "flatten",
-    "cpu",
-    "to",
-    "numpy",
-    "float",
-}
 _NUMBERS = {"item", "tolist"}
 _CONVERSIONS = {"float", "int", "len", "str"}
-_DEEPEST_TRACE = 6
 _CTX_ADVICE = "use ctx.save_for_backward(): a tensor on ctx and its own graph keep each other"
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Spot:
-    """A piece of source, with the value in it that advice is about."""
-
-    source: Source
-    node: ast.expr | ast.stmt
-    value: ast.expr | None = None
-
-    def fix(self, advice: str, method: str | None = None) -> Fix:
-        """With `method`, also suggests the line with that method called on the value."""
-        line = self.source.lines[self.node.lineno - 1]
-        value, suggestion = self.value, None
-        is_one_value = not isinstance(value, ast.Tuple | ast.List | ast.Dict | ast.Lambda)
-        if method and value and is_one_value and value.lineno == value.end_lineno == self.node.lineno:
-            raw = line.encode()  # Columns count bytes.
-            text = raw[value.col_offset : value.end_col_offset].decode()
-            if not isinstance(value, ast.Name | ast.Attribute | ast.Subscript | ast.Call):
-                text = f"({text})"
-            before, after = raw[: value.col_offset].decode(), raw[value.end_col_offset :].decode()
-            suggestion = f"{before}{text}.{method}(){after}".strip()
-        return Fix(
-            file=self.source.file,
-            line=self.node.lineno,
-            advice=advice,
-            source=line.strip(),
-            suggestion=suggestion,
-        )
 
 
 @dataclass(frozen=True)
@@ -116,7 +73,7 @@ class Fixer:
             case "view":
                 advice = "clone the view, so that the rest of its storage can be freed"
                 is_array = (self.holder.steps + self.holder.tail)[-1].value == "numpy.ndarray"
-                view = self._view_behind(spot, _DEEPEST_TRACE) or spot
+                view = view_behind(spot, self.program) or spot
                 return (
                     view.fix(advice.replace("clone", "copy"), "copy")
                     if is_array
@@ -147,7 +104,7 @@ class Fixer:
         if self.holder.growth != "collection":
             # A value that is carried in another variable and put back: `self.state = state`.
             binds = [
-                use for use in self.uses if use.action == "bind" and _is_repeated(Spot(use.source, use.node))
+                use for use in self.uses if use.action == "bind" and is_repeated(Spot(use.source, use.node))
             ]
             stores = [use for use in stores if use.action != "add"] or binds
         if self.of_tensors:
@@ -159,7 +116,7 @@ class Fixer:
     def _only(self, found: Iterable[T], spot_of: Callable[[T], Spot]) -> T | None:
         """The one line among those found, or else the one that the evidence singles out."""
         candidates = list(found)
-        for test in (self._is_on_stack, _is_repeated, self._is_beside_stack):
+        for test in (self._is_on_stack, is_repeated, self._is_beside_stack):
             candidates = [each for each in candidates if test(spot_of(each))] or candidates
         lines = {(spot.source.file, spot.node.lineno) for spot in map(spot_of, candidates)}
         return candidates[0] if len(lines) == 1 else None
@@ -207,7 +164,7 @@ class Fixer:
         calls = [
             spot
             for spot in self._calls("atexit", fits)
-            if _is_repeated(spot) or spot.source.class_of(spot.node)
+            if is_repeated(spot) or spot.source.class_of(spot.node)
         ]
         spot = self._only(calls, lambda spot: spot)
         return spot.fix("register it once, or atexit.unregister() the one before") if spot else None
@@ -271,38 +228,6 @@ class Fixer:
         return self._only(
             (spot for spot in spots if not _is_harmless(spot.value, _NUMBERS | {"detach"})), lambda s: s
         )
-
-    def _view_behind(self, spot: Spot, depth: int) -> Spot | None:
-        """Follows a stored value back to where the view is cut."""
-        source, earlier = spot.source, []
-        value = source.chosen(spot.value) if spot.value and depth else None
-        function = source.function_of(spot.node)
-        match value:
-            case ast.Subscript():
-                return replace(spot, value=value)
-            case ast.Call(ast.Attribute(_, method)) if method in _VIEW_METHODS:
-                return replace(spot, value=value)
-            case ast.Call(ast.Attribute(receiver, method)) if method in _SAME_STORAGE:
-                earlier = [replace(spot, value=receiver)]
-            case ast.Tuple(parts) | ast.List(parts) | ast.Dict(_, parts):
-                earlier = [replace(spot, value=part) for part in parts]
-            case ast.Call():
-                earlier = [
-                    Spot(home, node, node.value)
-                    for home, callee in functions_named(called_name(value), self.program)
-                    for node in home.live(callee)
-                    if isinstance(node, ast.Return)
-                ]
-            case ast.Name(name):
-                earlier = [
-                    Spot(source, node, assigned)
-                    for node in source.live(function or source.tree)
-                    if isinstance(node, ast.stmt) and node.lineno < spot.node.lineno
-                    for target, assigned in assignments(node)
-                    if last_name(target) == name
-                ][-1:]
-        views = [view for each in earlier if (view := self._view_behind(each, depth - 1))]
-        return views[0] if len(views) == 1 else None
 
     def _collection_fix(self, store: Use) -> Fix:
         name, last = self._name(), self.holder.steps[-1]
@@ -404,13 +329,3 @@ def _is_harmless(value: ast.expr | None, methods: set[str]) -> bool:
     if isinstance(value, ast.Call):
         return called_name(value) in (_CONVERSIONS if isinstance(value.func, ast.Name) else methods)
     return isinstance(value, ast.Constant)
-
-
-def _is_repeated(spot: Spot) -> bool:
-    """False for what runs once: outside any loop, in a constructor, in `main` or at the top of a file."""
-    for around in spot.source.ancestors(spot.node):
-        if isinstance(around, Loop):
-            return True
-        if isinstance(around, Function):
-            return getattr(around, "name", "") not in ("__init__", "main")
-    return False
