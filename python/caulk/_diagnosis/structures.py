@@ -6,9 +6,9 @@ copies few of the pages that a forked worker shares.
 
 from dataclasses import dataclass
 
-from caulk._diagnosis.fixes import Spot
 from caulk._diagnosis.reading import Reader
 from caulk._diagnosis.source import Program
+from caulk._diagnosis.spots import Spot
 from caulk._diagnosis.uses import place_of, uses_of
 from caulk._holders.census import Counts
 from caulk._holders.search import weigh
