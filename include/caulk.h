@@ -22,7 +22,8 @@ struct CUstream_st;
 void* caulk_malloc(size_t size, int device, struct CUstream_st* stream);
 
 /* Frees a block without waiting. Work already queued on its own stream may still use it.
- * Pass what was passed to caulk_malloc. NULL is ignored. */
+ * Pass what was passed to caulk_malloc, or a size of 0 if that is not known. NULL is ignored. A free that
+ * matches no live block prints the cause and does nothing. */
 void caulk_free(void* block, size_t size, int device, struct CUstream_st* stream);
 
 /* Says that `stream` also uses the block that holds `address`. The block is not reused until the work

@@ -1,5 +1,6 @@
 """One search of the heap, stage by stage."""
 
+import functools
 import gc
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ from caulk._holders.roots import Root, Roots
 from caulk._holders.stillness import backward_held_off
 from caulk._holders.tensors import ARRAY, SAVED_TENSOR, TENSOR, Tensors
 from caulk._holders.values import Example, Holding, Mass, Trail
+from caulk._message import say
 from caulk._native import heap
 from caulk._native.ledger import Block
 from caulk._process import collector
@@ -54,9 +56,16 @@ def can_search() -> bool:
     return heap.SUPPORTED and search_seconds() > 0
 
 
+@functools.cache
+def _say_if_unsupported() -> None:
+    if search_seconds() > 0:
+        say("the search for holders is off: it reads CPython 3.10 to 3.14, and no free-threaded build.")
+
+
 def search(question: Question, seconds: float | None = None) -> Answer:
     """Finds what holds the blocks, every autograd graph, and the Python objects that have grown."""
     if not can_search():
+        _say_if_unsupported()
         return Answer(unclaimed=[(memory, b) for memory, blocks in question.blocks.items() for b in blocks])
     budget = Budget(search_seconds() if seconds is None else seconds)
     with collector.paused(), backward_held_off() as are_still:

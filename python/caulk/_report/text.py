@@ -69,7 +69,7 @@ def in_full(group: Group, unit: str) -> list[str]:
         via = next((finding.via for finding in group if finding.via), None)
         rows.append(("held by", f"{first.holder}, {via}" if via else first.holder))
     elif first.search == "truncated":
-        rows.append(("held by", "not found: the search ran out of time (CAULK_SEARCH_SECONDS)"))
+        rows.append(("held by", "not found: the search is off or ran out of time (CAULK_SEARCH_SECONDS)"))
     for summary in distinct(finding.summary for finding in group):
         rows.append(("" if rows else "what", summary))
     fix = next((finding.fix for finding in group if finding.fix), None)

@@ -52,7 +52,7 @@ def _finding(shared: Shared, report: Report) -> Element:
         via = next((each.via for each in group if each.via), None)
         rows.append(("Held by", [_tag("code", first.holder, kind="holder"), via and f" {via}"]))
     elif first.search == "truncated":
-        rows.append(("Held by", ["Not found: the search ran out of time (CAULK_SEARCH_SECONDS)"]))
+        rows.append(("Held by", ["Not found: the search is off or ran out of time (CAULK_SEARCH_SECONDS)"]))
     rows.append(("What", [_tag("p", words) for words in text.distinct(each.summary for each in group)]))
     if fix:
         rows.append(("Change", [_source(fix.file, fix.line, fix.source, kind="before")]))
