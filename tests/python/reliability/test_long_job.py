@@ -38,6 +38,16 @@ def test_ten_thousand_epochs_leave_the_process_and_its_report_bounded(run_job):
 
 
 @pytest.mark.soak
+def test_endless_new_code_folds_into_its_line_and_then_into_none(run_job):
+    job = run_job(JOB.with_name("endless_sites.py"), caulk=None)
+    print(json.dumps(stages := job.result()))
+    assert [stage["blamed"] for stage in stages.values()] == ["allocate", None, None, "allocate"]
+    assert stages["new stacks"]["frames"] == 1
+    assert stages["more new lines"]["heap_bytes"] < 1.01 * stages["new lines"]["heap_bytes"]
+    assert job.stderr.count("over 65536 distinct stacks") == job.stderr.count("over 131072 distinct") == 1
+
+
+@pytest.mark.soak
 def test_the_hooks_in_torch_misuse_no_memory(run_command):
     env = {"PYTHONMALLOC": "malloc", "SIMGPU_MEMORY": "1G", "SIMGPU_ADDRESSES": "48G"}
     job = run_command(*VALGRIND, "python", JOB, 20, gpu=True, env=env, timeout=7200)

@@ -3,7 +3,6 @@
 A driver call fails now and then. Its argument is the number of epochs.
 """
 
-import ctypes
 import gc
 import json
 import random
@@ -11,6 +10,7 @@ import sys
 
 import simgpu
 import torch
+from heaps import heap_bytes
 
 import caulk
 
@@ -26,16 +26,9 @@ def step(model, batch, side):
 rng = random.Random(1)
 
 
-class HeapFigures(ctypes.Structure):
-    _fields_ = [("figures", ctypes.c_size_t * 10)]
-
-
 def sample():
     gc.collect()
-    process = ctypes.CDLL(None)
-    process.mallinfo2.restype = HeapFigures
-    heap = process.mallinfo2().figures
-    return {"heap_bytes": heap[4] + heap[7], "objects": sys.getallocatedblocks()}
+    return {"heap_bytes": heap_bytes(), "objects": sys.getallocatedblocks()}
 
 
 def train(epoch):
