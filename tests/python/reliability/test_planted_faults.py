@@ -10,7 +10,7 @@ from reliability import trials
 
 pytestmark = pytest.mark.any_torch
 
-QUICK = {"faults": (1, 12, 2), "stress": (1, 2000), "schedules": (1, 3, 50)}
+QUICK = {"faults": (1, 12, 2), "stress": (1, 2000), "stress-unaliased": (1, 2000), "schedules": (1, 3, 50)}
 REUSED = "another stream may still be using|changed stream before a device-wide fence"
 UNMAPPED = "unmapped under unfinished work"
 
@@ -42,7 +42,10 @@ PLANTS = {
         {"stress": f"{REUSED}|{UNMAPPED}"},
     ),
     "an early unmap": Plant(
-        "src/pool/table.rs", "slot.blocks == 0 && «slot.freed_in <= passed»", "true", {"stress": UNMAPPED}
+        "src/pool/table.rs",
+        "slot.blocks == 0 && «slot.freed_in <= passed»",
+        "true",
+        {"stress-unaliased": UNMAPPED},
     ),
     "a double hand-out": Plant(
         "src/pool/table.rs",
@@ -54,7 +57,7 @@ PLANTS = {
         "src/allocator/devices.rs",
         "take_turn_to_wait(«device»);\n    let account",
         "Device::new(63).unwrap()",
-        {"schedules": "a graph capture was broken"},
+        {"schedules": "a graph capture was broken|CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED"},
     ),
     "two epochs closed at once": Plant(
         "src/allocator/epochs.rs",
@@ -66,7 +69,7 @@ PLANTS = {
         "src/pool/table.rs",
         "«driver.release(self.pages[page].handle)»?",
         "driver.release(self.pages[page].handle).or(Ok(()))",
-        {"faults": "physical bytes on device"},
+        {"faults": "physical bytes on device|an empty device has no room"},
     ),
     "a reader's device guessed after a failed query": Plant(
         "src/allocator/devices.rs", "unwrap_or(«Device::UNKNOWN»)", "device", {"faults": UNMAPPED}

@@ -54,9 +54,13 @@ def test_no_order_of_threads_deadlocks_or_misuses_memory(run, preemptions, sampl
     assert set(orders["sampled"].values()) == {samples}
 
 
-@sizes(("seed", "steps", "alias"), quick=[(1, 2000, 1)], long=[(2, 100_000, 1), (3, 25_000, 0)])
-def test_threads_streams_and_forks_leave_every_block_intact(run, seed, steps, alias):
-    stress = figures(run("stress", seed, steps, CAULK_ALIAS=alias))
+@sizes(
+    ("trial", "seed", "steps"),
+    quick=[("stress", 1, 2000), ("stress-unaliased", 1, 2000)],
+    long=[("stress", 2, 100_000), ("stress-unaliased", 3, 25_000)],
+)
+def test_threads_streams_and_forks_leave_every_block_intact(run, trial, seed, steps):
+    stress = figures(run(trial, seed, steps))
     assert all(stress["calls"].values())
     assert all(count for what, count in stress["done"].items() if what != "refused")
     assert stress["calls"]["cuMemMap"] > 1.5 * stress["calls"]["cuMemCreate"]

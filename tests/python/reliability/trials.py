@@ -5,12 +5,14 @@ import subprocess
 from pathlib import Path
 
 ROOT = Path(__file__).parents[3]
-# Each trial's program, its arguments before the numbers, and what it does without.
+# Each trial's program, its arguments before the numbers, and its settings.
 NO_SITES, NO_BYTES = {"CAULK_SITES": 0}, {"SIMGPU_BACKING": 0}
 TRIALS = {
     "faults": ("trials", ["faults"], NO_SITES),
     "faults-unpooled": ("trials", ["faults-unpooled"], NO_SITES),
     "stress": ("trials", ["stress"], {}),
+    # With one address for each page, every move is an unmap.
+    "stress-unaliased": ("trials", ["stress"], {"CAULK_ALIAS": 0}),
     "soak": ("trials", ["soak"], NO_BYTES),
     "schedules": ("schedules", [], NO_SITES | NO_BYTES),
 }
