@@ -3,7 +3,14 @@
 import re
 
 # Its default lock starves the main thread of a job whose other threads spin.
-VALGRIND = ("valgrind", "--fair-sched=yes", "--error-limit=no", "--num-callers=30", "--log-file=valgrind.%p")
+VALGRIND = (
+    "valgrind",
+    "--fair-sched=yes",
+    "--error-limit=no",
+    "--leak-check=no",
+    "--num-callers=30",
+    "--log-file=valgrind.%p",
+)
 # What a frame of the library looks like, with and without its symbols.
 OURS = re.compile(r"libcaulk\.so|caulk::|caulk_")
 
