@@ -62,7 +62,10 @@ class Claims:
         """The link's own tensor or array lies in the block."""
         if address not in self._claimed:
             self._take(self.of(link), address, link.value)
-        if not (claim := self._claimed[address]).saved:
+        claim = self._claimed[address]
+        # What only C refers to is the base behind a view, such as the tensor of `.numpy()`.
+        is_base = link.root.origin == "unnamed" and claim.link.root.origin != "unnamed"
+        if not claim.saved and not is_base:
             claim.visible += self._tensors.visible_bytes(link.value)
 
     def save(self, claim: Claim, value: object) -> None:
