@@ -20,7 +20,7 @@ unexport CAULK
 # Without cached bytecode torch imports three times slower.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo library wheel format lint test test-rust test-install test-matrix soak bench bench-docs $(TORCH_TESTS)
+.PHONY: demo library packages wheel format lint test test-rust test-install test-matrix soak bench bench-docs $(TORCH_TESTS)
 
 demo: $(INSTALLED) library
 	CAULK=1 CAULK_DIR=build/demo-reports $(BIN)/python examples/leaky_training.py
@@ -48,9 +48,14 @@ lint: $(INSTALLED)
 	cargo clippy --locked --all-targets -- -D warnings
 
 # The suites are independent and mostly use one core each. All of them run even if one fails.
-test: $(ENVIRONMENTS) $(OTHER_PYTHONS) library
+# Rust is built first, while the packages download.
+test:
+	$(MAKE) --no-print-directory --jobs=2 packages library
+	$(MAKE) --no-print-directory $(ENVIRONMENTS) $(OTHER_PYTHONS)
 	$(MAKE) --no-print-directory --keep-going --jobs=$$(nproc) --output-sync=target \
 		$(TORCH_TESTS) lint test-rust test-install --old-file=library
+
+packages: $(ENVIRONMENTS:installed=packages)
 
 test-rust:
 	cargo test --locked
@@ -82,8 +87,12 @@ $(UV):
 build/python-%/bin/python: | $(UV)
 	UV=$(UV) .ci/install-python $*
 
-build/torch-%/installed: pyproject.toml hatch_build.py python/caulk.pth | $(UV)
+.PRECIOUS: build/torch-%/packages
+build/torch-%/packages: pyproject.toml | $(UV)
 	$(UV) venv --quiet --allow-existing --python build/tools/bin/python $(@D)
-	$(UV) pip install --quiet --python $(@D) --group test --group lint --group bench \
-		--reinstall-package caulk --editable . 'torch==$*.*'
+	$(UV) pip install --quiet --python $(@D) --group test --group lint --group bench 'torch==$*.*'
+	touch $@
+
+build/torch-%/installed: build/torch-%/packages hatch_build.py python/caulk.pth
+	$(UV) pip install --quiet --python $(@D) --reinstall-package caulk --editable .
 	touch $@
