@@ -9,6 +9,8 @@ from attribution.marks import JOBS, marked_lines
 
 import caulk
 
+pytestmark = pytest.mark.any_torch
+
 SOURCE = JOBS / "epochs.c"
 LINES = marked_lines(SOURCE)
 INCLUDE = Path(__file__).parents[3] / "include"

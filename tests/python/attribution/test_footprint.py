@@ -5,6 +5,8 @@ import platform
 import pytest
 from attribution.marks import JOBS
 
+pytestmark = pytest.mark.any_torch
+
 GLIBC = tuple(int(part) for part in platform.libc_ver()[1].split(".")[:2])
 
 

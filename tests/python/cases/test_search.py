@@ -17,6 +17,8 @@ from caulk._holders.objects import frame_variables
 from caulk._holders.search import Question, search, weigh
 from caulk._native.ledger import Block
 
+pytestmark = pytest.mark.any_torch
+
 NOW = 5
 BUDGET = 30  # Ample, so that a slow machine finds the same.
 
@@ -310,11 +312,7 @@ def private_bytes():
         return next(int(line.split()[1]) << 10 for line in figures if line.startswith("Private_Dirty"))
 
 
-@pytest.mark.filterwarnings("ignore:This process")
-def test_a_search_leaves_pages_shared_with_a_forked_worker(batches):
-    samples = [[index + 0.5] for index in range(1_000_000)]  # About 100 MB.
-    rows = batches.each_epoch()
-    del rows[:]
+def bytes_copied_by_a_search(batches):
     batches.search()
     reader, writer = os.pipe()
     if (worker := os.fork()) == 0:
@@ -323,10 +321,20 @@ def test_a_search_leaves_pages_shared_with_a_forked_worker(batches):
     try:
         before = private_bytes()
         assert batches.search().complete
-        assert private_bytes() - before < 25 * len(samples)
+        return private_bytes() - before
     finally:
         os.write(writer, b".")
         os.waitpid(worker, 0)
+
+
+@pytest.mark.filterwarnings("ignore:This process")
+def test_a_search_leaves_a_datasets_pages_shared_with_a_forked_worker(batches):
+    rows = batches.each_epoch()
+    del rows[:]
+    # What other tests have imported is searched too.
+    without_samples = bytes_copied_by_a_search(batches)
+    samples = [[index + 0.5] for index in range(1_000_000)]  # About 100 MB.
+    assert bytes_copied_by_a_search(batches) - without_samples < 15 * len(samples)
 
 
 def test_a_tuple_that_is_still_being_built_is_neither_read_nor_kept(batches):

@@ -7,6 +7,8 @@ import pytest
 from caulk._process import heaps, kernel
 from caulk._process.limits import Limits
 
+pytestmark = pytest.mark.any_torch
+
 MIB = 2**20
 V1_MOUNTS = """\
 39 36 0:35 / /sys/fs/cgroup/cpu rw - cgroup cgroup rw,cpu

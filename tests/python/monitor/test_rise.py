@@ -4,6 +4,8 @@ import pytest
 
 from caulk._process.rise import Rise
 
+pytestmark = pytest.mark.any_torch
+
 
 def stands(values, lengths=None):
     rise, answers = Rise(step=10), []

@@ -7,6 +7,8 @@ import pytest
 from benches.compare import placement, targets
 from benches.compare.common import TRACES, trace_name
 
+pytestmark = pytest.mark.any_torch
+
 
 @pytest.fixture(scope="module")
 def results(run_command):

@@ -4,6 +4,8 @@ import signal
 
 import pytest
 
+pytestmark = pytest.mark.any_torch
+
 SHOW = "import json, os, sys; print(json.dumps([os.environ['CAULK'], *sys.argv[1:]]))"
 ARGUMENTS = ["-m", "--help", "--", "two words", "--version"]
 

@@ -18,6 +18,7 @@ def report_of(job):
     return json.loads((job.directory / "caulk-selftest/selftest.json").read_text())
 
 
+@pytest.mark.any_torch
 def test_a_rehearsal_is_not_a_pass(run_command):
     job = run_command("caulk", "selftest", "--only", *REHEARSED, gpu=True, caulk=None, check=False)
     report = report_of(job)

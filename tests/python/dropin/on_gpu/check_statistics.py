@@ -105,6 +105,9 @@ def test_statistics_agree_with_the_snapshot():
     kept, side = [block(size) for size in (1, 700, MIB, 3 * MIB, 50 * MIB)], torch.cuda.Stream()
     with capturing(torch.cuda.CUDAGraph()):
         kept += [block(10), block(5 * MIB)]
+    # The pool withholds the few scalars that torch made for the graph, and has freed again.
+    withheld = stat("active_bytes.all.current") - stat("allocated_bytes.all.current")
+    assert 0 <= withheld <= 16 * 512
     with torch.cuda.stream(side):
         kept[3].add_(1)
     kept.pop(3).record_stream(side)
@@ -124,7 +127,7 @@ def test_statistics_agree_with_the_snapshot():
         for pool in ("all", segment["segment_type"] + "_pool") if segment["device"] == 0 else ():
             expected.update({f"{name}.{pool}.current": value for name, value in figures.items()})
     assert {name: stat(name) for name in expected} == expected
-    assert stat("active_bytes.all.current") == stat("allocated_bytes.all.current") + 3 * MIB
+    assert stat("active_bytes.all.current") == stat("allocated_bytes.all.current") + withheld + 3 * MIB
 
 
 def test_the_summary_shows_the_figures():
