@@ -179,6 +179,7 @@ static void time_on_threads(const Trace& trace, int count) {
   std::vector<double> times(count);
   std::vector<std::thread> threads;
   std::barrier warm(count);
+  caching::get()->allocate(1);  // expandable_segments can fail if two threads make the first request.
   for (int device = 0; device < count; ++device)
     threads.emplace_back([&, device] {
       Player player(trace, device);
