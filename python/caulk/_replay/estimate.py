@@ -1,9 +1,9 @@
 """From a file to what each of its devices would need under caulk."""
 
 import gzip
-import os
 import pickle
 import stat
+import tempfile
 import zlib
 from contextlib import suppress
 from dataclasses import dataclass
@@ -67,7 +67,7 @@ def _of_snapshot(path: Path) -> list[Estimate]:
 def _replay_text(trace: str) -> Replay:
     if not trace:
         return Replay(0, 0, 0, footprint=0, smallest_device=0, refusal=None, is_torn=False, is_cut=False)
-    with open(os.memfd_create("trace"), "w+") as file:
+    with tempfile.TemporaryFile("w+") as file:
         file.write(trace)
         file.seek(0)
         return replay(file.fileno())

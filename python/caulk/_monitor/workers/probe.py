@@ -5,6 +5,7 @@ The first worker of each loader keeps a mailbox: an anonymous file, which its pa
 objects and writes the answer. A worker that is never asked does nothing more than read that byte.
 """
 
+import ctypes
 import functools
 import json
 import mmap
@@ -47,7 +48,7 @@ def install() -> None:
         worker = get_worker_info()
         if worker is not None and worker.id == 0 and not _is_listening:
             _is_listening = True
-            with suppress(OSError):
+            with suppress(Exception):  # An error here would end the job.
                 type(fetcher).fetch = _answering(type(fetcher).fetch)
         return fetcher
 
@@ -88,8 +89,17 @@ def _mailbox_of(pid: int) -> Iterator[int]:
         os.close(descriptor)
 
 
+def _anonymous_file() -> int:
+    """Not `os.memfd_create`, which conda's builds of Python may lack."""
+    close_on_exec = 1
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(_NAME.encode(), close_on_exec)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), "memfd_create")
+    return descriptor
+
+
 def _answering(original: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    with open(os.memfd_create(_NAME), "r+b", buffering=0) as file:
+    with open(_anonymous_file(), "r+b", buffering=0) as file:
         file.truncate(_SIZE)
         mailbox = mmap.mmap(file.fileno(), _SIZE)  # It keeps a descriptor of its own.
     mailbox[0] = _next_workers_are_asked
