@@ -143,7 +143,9 @@ class Monitor:
         return hooks.await_forward_call()
 
     def allocated_bytes(self) -> int:
-        return sum(line.born for usage in ledger.open_epoch().usage.values() for line in usage.lines)
+        """Not by imports, which a launcher makes too."""
+        lines = (each for usage in ledger.open_epoch().usage.values() for each in usage.lines)
+        return sum(each.born for each in lines if each.line.origin != "import")
 
     @cached_property
     def _reporter(self) -> Reporter:

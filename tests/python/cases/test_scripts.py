@@ -5,11 +5,13 @@ from pathlib import Path
 
 import pytest
 from cases.answers import FAULTS, TENSORS
+from versions import reads_saved_tensors
 
 HERE = Path(__file__).parent
 HEALTHY = ["healthy_buffers", "healthy_idioms", "healthy_habits"]
 # The search is the same on both devices, so the simulator runs a few whose blocks come by different ways.
 ON_GPU = ["context_attribute", "recurrent_state", "kept_futures", "stored_exception", "recursive_closure"]
+ONLY_SAVED = ["recurrent_state", "sliced_memory"]  # Nothing but a graph holds their tensors.
 RUNS = [("cpu", name) for name in FAULTS] + [("cuda", name) for name in ON_GPU]
 # Those that this package's diagnosis owns. The process's resident size is too noisy to assert on.
 MEMORIES = ("host", "cuda:0", "pinned", "shared", "graph", "python")
@@ -48,7 +50,10 @@ def place(entry):
     return Path(entry["file"]).name, entry["line"]
 
 
-@pytest.mark.parametrize(("device", "name"), RUNS)
+@pytest.mark.parametrize(
+    ("device", "name"),
+    [pytest.param(*run, marks=[reads_saved_tensors] * (run[1] in ONLY_SAVED)) for run in RUNS],
+)
 def test_a_fault_is_explained(reports, device, name):
     answer = FAULTS[name]
     memory = {"cpu": "host", "cuda": "cuda:0"}[device] if answer.memory == TENSORS else answer.memory
