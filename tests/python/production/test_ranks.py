@@ -30,7 +30,7 @@ def train():
 def spawned(index, store):
     caulk.epoch()  # A record from before the rank is known.
     distributed.init_process_group("gloo", f"file://{store}", rank=1 - index, world_size=2)
-    os.write(1, b"%d %d\\n" % (os.getpid(), distributed.get_rank()))
+    os.write(1, b"pid %d rank %d\\n" % (os.getpid(), distributed.get_rank()))
     distributed.barrier()
 
 if __name__ == "__main__" and "RANK" in os.environ:
@@ -85,7 +85,7 @@ def test_each_rank_has_its_own_prometheus_file(two_nodes):
 
 def test_a_process_group_gives_the_rank_and_tells_one_launch_from_the_next(run_job):
     job = run_job(DDP, env=LOOPBACK)
-    ranks = [tuple(map(int, line.split())) for line in job.stdout.splitlines()]
+    ranks = [(int(pid), int(rank)) for pid, rank in re.findall(r"pid (\d+) rank (\d+)", job.stdout)]
     assert {(record["pid"], record["rank"]) for record in job.records()} == set(ranks)
     runs = [{record["run"] for record in job.records() if record["pid"] == pid} for pid, _ in ranks]
     assert [len(each) for each in runs] == [1] * 4
