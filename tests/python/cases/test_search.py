@@ -337,6 +337,7 @@ def test_a_search_leaves_a_datasets_pages_shared_with_a_forked_worker(batches):
     assert bytes_copied_by_a_search(batches) - without_samples < 15 * len(samples)
 
 
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="from 3.14, the tuple is made only at the end")
 def test_a_tuple_that_is_still_being_built_is_neither_read_nor_kept(batches):
     def arrays():
         yield batches.one()

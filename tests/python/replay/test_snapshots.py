@@ -4,6 +4,7 @@ import gzip
 import os
 import pickle
 import random
+import sys
 import zipfile
 
 import pytest
@@ -119,7 +120,9 @@ def test_pickles_that_would_exhaust_stack_time_or_memory_are_refused(saved):
         return pickle.PROTO + b"\x04" + pickle.EMPTY_DICT + pickle.EMPTY_TUPLE + opcodes + b"Ns."
 
     assert "nested too deeply" in refusal(saved(as_key(pickle.TUPLE1 * 2_000_000)))
-    assert "too long" in refusal(saved(as_key((pickle.DUP + pickle.TUPLE2) * 100)))
+    # From 3.14 a tuple remembers its hash, so this one is read at once.
+    cause = "too long" if sys.version_info < (3, 14) else "no 'segments'"
+    assert cause in refusal(saved(as_key((pickle.DUP + pickle.TUPLE2) * 100)))
     assert "of memory" in refusal(saved(pickle.PROTO + b"\x04N" + pickle.LONG_BINPUT + b"\xff\xff\xff\x3f."))
     huge = saved(pickle.PROTO)
     os.truncate(huge, 3 << 30)
