@@ -1,30 +1,19 @@
 """Runs many epochs over many sites, and measures the C heap, which is where the library's memory is."""
 
-import ctypes
 import json
 
 import torch
 
 from caulk._native import ledger
+from caulk._process.heaps import by_mallinfo2
 
 SITES, BLOCKS, EPOCHS = 200, 100_000, 10_000
 
 
-class HeapFigures(ctypes.Structure):
-    _fields_ = [("figures", ctypes.c_size_t * 10)]
-
-
-def heap():
-    read = ctypes.CDLL(None).mallinfo2
-    read.restype = HeapFigures
-    figures = read().figures
-    return figures[4] + figures[7]  # Mapped on their own, and in use within arenas.
-
-
 def bytes_per_block():
-    before = heap()
+    before = by_mallinfo2().in_use
     blocks = [torch.UntypedStorage(64) for _ in range(BLOCKS)]
-    return (heap() - before) / len(blocks)
+    return (by_mallinfo2().in_use - before) / len(blocks)
 
 
 def run_epochs(count):
@@ -33,7 +22,7 @@ def run_epochs(count):
         source = "\n" * (epoch % SITES) + f"kept[{epoch % SITES}] = torch.empty({1000 + epoch % 997})"
         exec(compile(source, "cell.py", "exec"))
         ledger.close_epoch()
-    return heap() - ledger.live_bytes()["host"]
+    return by_mallinfo2().in_use - ledger.live_bytes()["host"]
 
 
 kept = {}

@@ -2,9 +2,8 @@
 
 import json
 
-from heaps import heap_bytes
-
 from caulk._native import ledger
+from caulk._process.heaps import by_mallinfo2
 
 
 def allocate():
@@ -17,7 +16,11 @@ def under_new_code(numbers, source):
     for number in numbers:
         exec(compile(f"site = {source}", f"cell_{number}.py", "exec"), scope)
     line = scope["site"].line.frame
-    return {"frames": len(scope["site"].frames), "blamed": line and line.function, "heap_bytes": heap_bytes()}
+    return {
+        "frames": len(scope["site"].frames),
+        "blamed": line and line.function,
+        "heap_bytes": by_mallinfo2().in_use,
+    }
 
 
 ledger.start_attribution()

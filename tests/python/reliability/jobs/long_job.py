@@ -10,9 +10,9 @@ import sys
 
 import simgpu
 import torch
-from heaps import heap_bytes
 
 import caulk
+from caulk._process.heaps import by_mallinfo2
 
 EPOCHS, SAMPLES = int(sys.argv[1]), 10
 CALLS = ("cuMemCreate", "cuMemMap", "cuMemSetAccess", "cuMemUnmap", "cuMemRelease", "cuCtxRecordEvent")
@@ -28,7 +28,7 @@ rng = random.Random(1)
 
 def sample():
     gc.collect()
-    return {"heap_bytes": heap_bytes(), "objects": sys.getallocatedblocks()}
+    return {"heap_bytes": by_mallinfo2().in_use, "objects": sys.getallocatedblocks()}
 
 
 def train(epoch):
