@@ -8,10 +8,9 @@ from dataclasses import dataclass, replace
 from caulk._diagnosis import flow
 from caulk._diagnosis.flow import Condition
 from caulk._diagnosis.source import Program, Source, last_name
-from caulk._diagnosis.uses import Use
+from caulk._diagnosis.uses import STORES, Use
 from caulk._holders.values import Container, Holder
 
-_STORES = ("add", "set", "accumulate")
 _ORDERS = ast.Lt | ast.LtE | ast.Gt | ast.GtE
 
 
@@ -44,7 +43,7 @@ def written_bound(holder: Holder, uses: Sequence[Use], program: Program) -> Boun
         if use.action != "bind" and flow.runs(use.source, use.node, program)
         for bound in _Reading(use, container, program).bounds()
     ]
-    stores = [use for use in uses if use.action in _STORES]
+    stores = [use for use in uses if use.action in STORES]
     is_list = holder.steps[-1].value == "builtins.list"
     if is_list and holder.container and stores and all(use.action == "set" for use in stores):
         bounds.insert(0, Bound(reason=f"{container.entries} fixed places"))
@@ -75,7 +74,7 @@ class _Reading:
             yield from self._ring_bounds(use.key)
         for condition in self._tests(use.source, use.node):
             yield from self._size_bounds(condition)
-            if use.action in _STORES and not condition.ends_a_loop:
+            if use.action in STORES and not condition.ends_a_loop:
                 yield from self._count_bounds(condition)
         for caller in flow.callers(use.source.function_of(use.node), self.program):
             for condition in self._tests(*caller):

@@ -19,7 +19,7 @@ from caulk._diagnosis.source import (
     parameters,
 )
 from caulk._diagnosis.spots import Spot, is_repeated, view_behind
-from caulk._diagnosis.uses import Use, assignments, functions_named, place_of, uses_of
+from caulk._diagnosis.uses import STORES, Use, assignments, functions_named, place_of, uses_of
 from caulk._holders.values import Holder, Step, spell
 from caulk._native.ledger import Frame
 from caulk._report.findings import Fix
@@ -100,7 +100,7 @@ class Fixer:
         return first.name + spell(takewhile(lambda step: step.kind in ("key", "entry"), rest))
 
     def _store(self, mechanism: Mechanism) -> Use | None:
-        stores = [use for use in self.uses if use.action in ("add", "set", "accumulate")]
+        stores = [use for use in self.uses if use.action in STORES]
         if self.holder.growth != "collection":
             # A value that is carried in another variable and put back: `self.state = state`.
             binds = [

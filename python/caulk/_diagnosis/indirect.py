@@ -37,8 +37,7 @@ def _library_stores(place: Place | None, owner: Step, member: Step, program: Pro
     adders = _methods_that_add(owner.value, member.name)
 
     def receiver(call: ast.Call, _: Source) -> ast.expr | None:
-        is_adder = isinstance(call.func, ast.Attribute) and call.func.attr in adders
-        return call.func.value if isinstance(call.func, ast.Attribute) and is_adder else None
+        return call.func.value if isinstance(call.func, ast.Attribute) and call.func.attr in adders else None
 
     return _calls(place, member, program, receiver) if adders else []
 
@@ -85,9 +84,9 @@ def _methods_that_add(class_name: str, member: str) -> set[str]:
 def _library_methods(class_name: str) -> Iterator[tuple[str, CodeType]]:
     module, _, name = class_name.rpartition(".")
     found = (objects.namespace(sys.modules.get(module)) or {}).get(name)
-    for cls in (
-        objects.class_member(found, "__mro__") if found is not None and objects.is_a(found, type) else ()
-    ):
+    if found is None or not objects.is_a(found, type):
+        return
+    for cls in objects.class_member(found, "__mro__"):
         for name, method in {} if objects.is_users_class(cls) else objects.attributes(cls).items():
             for _ in range(_DEEPEST_WRAPPING):
                 if type(method) is FunctionType:

@@ -10,7 +10,7 @@ from caulk._diagnosis.fixes import Fixer, closing_line
 from caulk._diagnosis.indirect import indirect_stores
 from caulk._diagnosis.mechanisms import Mechanism, is_written, mechanism_of, via
 from caulk._diagnosis.source import Loop, Program
-from caulk._diagnosis.uses import Use, own_uses, place_of, uses_of
+from caulk._diagnosis.uses import STORES, Use, own_uses, place_of, uses_of
 from caulk._holders.roots import running_lines
 from caulk._holders.values import AND_SO_ON, Holder, Holding, spell
 from caulk._native.ledger import Frame
@@ -132,7 +132,7 @@ def _uses(holder: Holder, program: Program) -> tuple[list[Use], bool]:
         place = place_of(each, program)
         uses = uses_of(place, program) if place else []
         uses += own_uses(each[-1], program)
-        if any(use.action in ("add", "set", "accumulate", "trim") for use in uses):
+        if any(use.action in (*STORES, "trim") for use in uses):
             return uses, all(step.kind in ("key", "entry") for step in each[len(holder.steps) :])
         first = first or uses
     return first + indirect_stores(holder.steps, program), False

@@ -19,6 +19,8 @@ Action = Literal[
     "empty",  # `x.clear()`, `x = []`, `x = 0`, `x = x.detach()`
 ]
 
+STORES: tuple[Action, ...] = ("add", "set", "accumulate")
+
 ADDERS = {
     *("append", "appendleft", "extend", "extendleft", "insert", "add", "update", "setdefault"),
     *("put", "put_nowait", "push", "submit", "apply_async"),
