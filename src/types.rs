@@ -5,6 +5,7 @@
 //! driver, whether or not a block is in it. Byte counts are `u64`.
 
 use std::fmt;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use serde::{Deserialize, Serialize, Serializer};
 
@@ -36,6 +37,23 @@ impl Stream {
     /// Names the per-thread default stream of one thread, given a number that no other thread ever has.
     pub fn of_thread(thread: u64) -> Self {
         Self(Self::THREAD_BIT | thread)
+    }
+
+    /// Gives each stream exactly one name, given what the calling thread calls it.
+    #[inline]
+    pub fn canonical(self) -> Self {
+        static THREADS: AtomicU64 = AtomicU64::new(0);
+        thread_local!(static THREAD: u64 = THREADS.fetch_add(1, Ordering::Relaxed));
+        match self {
+            Self::LEGACY => Self::DEFAULT,
+            Self::PER_THREAD => Self::of_thread(THREAD.with(|&thread| thread)),
+            stream => stream,
+        }
+    }
+
+    /// Whether the calling thread has a handle for it, as it has for all but another thread's default stream.
+    pub fn is_within_reach(self) -> bool {
+        self.handle().canonical() == self
     }
 
     /// What the driver calls this stream, on the thread that uses it.

@@ -3,7 +3,6 @@
 //! A *foreign* block is one that the pool did not place: a CPU tensor, or a block of PyTorch's own
 //! allocator. Accounts are never dropped, because frees arrive until the process is gone.
 
-use std::cell::Cell;
 use std::mem;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::PoisonError;
@@ -16,7 +15,7 @@ use super::statistics::Counters;
 use crate::driver::cuda::{self, Cuda, Grant};
 use crate::ledger::{Birth, LeakingSites, Ledger};
 use crate::pool::Pool;
-use crate::process::fork;
+use crate::process::fork::{self, AcrossFork};
 use crate::process::hooks;
 use crate::process::stderr::say;
 use crate::process::sync::{BriefGuard, BriefMutex, Mutex, MutexGuard, at_fork};
@@ -45,7 +44,10 @@ pub(super) enum Placer {
 pub(super) struct Absence {
     /// The blocks that were freed meanwhile.
     freed: Vec<Address>,
+    /// Whether a capture has begun meanwhile.
+    was_captured: bool,
     /// As they were when the placer left.
+    owes_events: bool,
     reserved: u64,
     spilled: u64,
 }
@@ -159,6 +161,30 @@ impl Account {
         if let Placer::Pool(pool) = &mut self.placer { Some(pool) } else { None }
     }
 
+    pub(super) fn limit(&self) -> u64 {
+        self.fraction.map_or(self.capacity, |fraction| (fraction * self.capacity as f64) as u64)
+    }
+
+    /// Tells the pool what the account was told, perhaps while there was none or it was away.
+    pub(super) fn share_settings(&mut self) {
+        let (limit, foreign, capturing) = (self.limit(), self.foreign_reserved, self.open_captures > 0);
+        if let Some(pool) = self.pool_mut() {
+            pool.set_limit(limit);
+            pool.set_held_by_others(foreign);
+            pool.set_capturing(capturing);
+        }
+    }
+
+    pub(super) fn capture_began(&mut self) {
+        self.open_captures += 1;
+        self.share_settings();
+        match &mut self.placer {
+            Placer::Pool(pool) => pool.withhold_for_graph(),
+            Placer::Away(absence) => absence.was_captured = true,
+            _ => {}
+        }
+    }
+
     pub(super) fn is_forked(&self) -> bool {
         matches!(self.placer, Placer::Forked)
     }
@@ -252,11 +278,12 @@ pub(super) fn lock_at_once(memory: Memory) -> Locked {
     ACCOUNTS[memory.index()].account.lock().unwrap_or_else(|poisoned| recover(memory, poisoned.into_inner()))
 }
 
-/// Waits for the placer only if a free was left for it.
-pub(super) fn finish_frees(memory: Memory) {
+/// As [`lock`], but it waits for the placer only if that may have an event to record.
+pub(super) fn lock_to_record(memory: Memory) -> Locked {
     let account = lock_at_once(memory);
-    if matches!(&account.placer, Placer::Away(Absence { freed, .. }) if !freed.is_empty()) {
-        drop(wait_for_placer(memory, account));
+    match &account.placer {
+        Placer::Away(away) if away.owes_events || !away.freed.is_empty() => wait_for_placer(memory, account),
+        _ => account,
     }
 }
 
@@ -280,7 +307,13 @@ pub(super) fn unlocked<T>(
 ) -> (Locked, T) {
     // The placer is here, so whoever holds this is only passing through, and does not want the account first.
     let absence = ACCOUNTS[memory.index()].absence.lock();
-    let away = Absence { freed: Vec::new(), reserved: account.reserved(), spilled: account.spilled() };
+    let away = Absence {
+        freed: Vec::new(),
+        was_captured: false,
+        owes_events: account.pool().is_some_and(Pool::owes_events),
+        reserved: account.reserved(),
+        spilled: account.spilled(),
+    };
     let mut placer = mem::replace(&mut account.placer, Placer::Away(away));
     drop(account);
     let outcome = catch_unwind(AssertUnwindSafe(|| work(&mut placer)));
@@ -289,9 +322,9 @@ pub(super) fn unlocked<T>(
     drop(absence);
     // Under the lock, so that the next thread to take it examines the pool.
     let outcome = outcome.unwrap_or_else(|panic| resume_unwind(panic));
-    let foreign = account.foreign_reserved;
-    account.pool_mut().into_iter().for_each(|pool| pool.set_held_by_others(foreign));
-    if let Placer::Away(Absence { freed, .. }) = away {
+    account.share_settings();
+    if let Placer::Away(Absence { freed, was_captured, .. }) = away {
+        account.pool_mut().filter(|_| was_captured).map(Pool::withhold_for_graph);
         for address in freed {
             if account.free_pooled(address).is_none() {
                 say_once!("ignoring a free of {:#x}, which is not the start of a live block", address.0);
@@ -366,22 +399,22 @@ pub(super) fn update_foreign_reserved(device: Device, change: impl FnOnce(u64) -
 type AllLocks = (MutexGuard<'static, ()>, Vec<Locked>);
 
 thread_local! {
-    static HELD_FOR_FORK: Cell<Option<AllLocks>> = const { Cell::new(None) };
+    static HELD_FOR_FORK: AcrossFork<AllLocks> = const { AcrossFork::empty() };
 }
 
 /// Holds every lock across a fork, so that the child inherits none from a thread that it lacks.
 extern "C" fn before_fork() {
-    let _ = HELD_FOR_FORK
-        .try_with(|held| held.set(Some((take_turn_to_close(), Memory::all().map(lock).collect()))));
+    let locks = (take_turn_to_close(), Memory::all().map(lock).collect());
+    HELD_FOR_FORK.with(|held| held.keep(locks));
 }
 
 extern "C" fn after_fork() {
-    let _ = HELD_FOR_FORK.try_with(Cell::take);
+    HELD_FOR_FORK.with(AcrossFork::take);
 }
 
 extern "C" fn after_fork_in_child() {
     // Once the parent has begun to start the driver, no device works here.
-    if let Ok(Some((_turn, accounts))) = HELD_FOR_FORK.try_with(Cell::take)
+    if let Some((_turn, accounts)) = HELD_FOR_FORK.with(AcrossFork::take)
         && cuda::has_started()
     {
         for mut account in accounts {

@@ -9,13 +9,13 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use super::{accounts, devices};
+use super::devices;
 use crate::driver::cuda;
 use crate::process::detour::detour;
 use crate::process::fork::ForkLock;
 use crate::process::hooks::{self, Unhooked};
 use crate::process::linker::{self, Original};
-use crate::types::{Device, Memory, Stream};
+use crate::types::{Device, Stream};
 
 /// Each call below takes its stream first, and then at most five more words, all in registers.
 type Call = unsafe extern "C" fn(u64, u64, u64, u64, u64, u64) -> u32;
@@ -97,20 +97,20 @@ struct Capture {
 
 impl Capture {
     fn on(stream: Stream) -> Self {
-        let capture = Self { stream: devices::canonical(stream), devices: cuda::visible_devices() };
+        let capture = Self { stream: stream.canonical(), devices: cuda::visible_devices() };
         HOLDS.fetch_add(1, Ordering::Relaxed);
         let own = cuda::device_of(stream).ok();
         for &device in &capture.devices {
             match own.is_none_or(|own| own == device) {
-                true => devices::capture_began(device, stream),
-                false => devices::capture_began_elsewhere(device, stream),
+                true => devices::capture_began(device),
+                false => devices::capture_began_elsewhere(device),
             }
         }
         capture
     }
 
     fn take(stream: Stream) -> Option<Self> {
-        let (mut open, stream) = (OPEN.lock(), devices::canonical(stream));
+        let (mut open, stream) = (OPEN.lock(), stream.canonical());
         open.iter().position(|capture| capture.stream == stream).map(|at| open.swap_remove(at))
     }
 }
@@ -149,13 +149,7 @@ unsafe extern "C" fn end<const CALL: usize>(handle: u64, b: u64, c: u64, d: u64,
 /// A library that meets an error may destroy its stream, and never end the capture.
 unsafe extern "C" fn destroy<const CALL: usize>(handle: u64, b: u64, c: u64, d: u64, e: u64, f: u64) -> u32 {
     let capture = catch_unwind(|| {
-        // A free that was put off may have yet to record an event on this stream.
-        Device::all().map(Memory::Cuda).for_each(accounts::finish_frees);
-        if any_open() {
-            cuda::visible_devices()
-                .into_iter()
-                .for_each(|device| devices::forget_stream(device, Stream(handle)));
-        }
+        Device::all().for_each(|device| devices::forget_stream(device, Stream(handle)));
         Capture::take(Stream(handle))
     });
     // SAFETY: as in `begin`.

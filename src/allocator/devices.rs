@@ -1,7 +1,6 @@
 //! Allocating and freeing pooled device memory, from any thread.
 
 use std::sync::PoisonError;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 use std::{mem, thread};
 
@@ -46,7 +45,7 @@ fn allocate_then(
     stream: Stream,
     after_slow_path: impl FnOnce(),
 ) -> Result<Address, AllocError> {
-    let request = Request { device, bytes, stream: canonical(stream), site: sites::current() };
+    let request = Request { device, bytes, stream: stream.canonical(), site: sites::current() };
     let mut account = lock(device);
     let quickly = if account.spilling.is_none() { request.place_quickly(&mut account) } else { None };
     let address = match quickly {
@@ -102,12 +101,12 @@ pub fn owns(address: Address) -> bool {
 /// Notes that `stream` also uses the pooled block that holds `address`. False means that no live one does.
 pub fn record_stream(address: Address, stream: Stream, stream_device: Option<Device>) -> bool {
     let Some(device) = cuda::owner_of(address) else { return false };
-    record::shared(device, address, canonical(stream));
+    record::shared(device, address, stream.canonical());
     // The blocks of an abandoned pool are never reused.
     lock(device).pool_mut().is_none_or(|pool| {
         let stream_device = stream_device.or_else(|| Context::of(device).ok()?.device_of(stream).ok());
         let user =
-            DeviceStream { device: stream_device.unwrap_or(Device::UNKNOWN), stream: canonical(stream) };
+            DeviceStream { device: stream_device.unwrap_or(Device::UNKNOWN), stream: stream.canonical() };
         pool.record_stream(address, user)
     })
 }
@@ -141,40 +140,45 @@ pub fn shrink_to(device: Device, reserved: u64) {
     release(device, |pool| pool.reserved_bytes() > reserved, |pool| pool.shrink_to(reserved));
 }
 
-/// Call before `stream` starts to capture. The calls nest.
-pub fn capture_began(device: Device, stream: Stream) {
+/// Call before one of the device's streams starts to capture. The calls nest.
+pub fn capture_began(device: Device) {
     // A device synchronise that is under way would break the capture.
     let _turn = take_turn_to_wait(device);
-    hold_still(device, stream);
+    lock(device).capture_began();
 }
 
 /// As [`capture_began`], for a device whose streams might join the capture.
 ///
-/// It soon stops waiting for a synchronise, which may itself wait for a collective that this thread has yet to
-/// join. One that has lasted so long is past the point at which the driver looks for captures.
-pub fn capture_began_elsewhere(device: Device, stream: Stream) {
-    let pause = |_: &_| thread::sleep(Duration::from_millis(5));
-    let _turn = (0..200).find_map(|_| TURNS[device.index()].try_lock().inspect_err(pause).ok());
-    hold_still(device, stream);
-}
-
-fn hold_still(device: Device, stream: Stream) {
-    let account = &mut *lock(device);
-    account.open_captures += 1;
-    share_settings(account);
-    if let Some(pool) = account.pool_mut() {
-        pool.withhold_for_graph(canonical(stream));
+/// It soon stops waiting for a synchronise or a mapping, which may itself wait for a collective that this thread
+/// has yet to join. One that has lasted so long is past the point at which the driver looks for captures.
+pub fn capture_began_elsewhere(device: Device) {
+    let (memory, mut pauses) = (Memory::Cuda(device), 0..200);
+    let mut pause = || pauses.next().inspect(|_| thread::sleep(Duration::from_millis(5))).is_some();
+    let mut turn = TURNS[device.index()].try_lock();
+    while turn.is_err() && pause() {
+        turn = TURNS[device.index()].try_lock();
     }
+    let mut account = accounts::lock_at_once(memory);
+    while account.is_placer_away() {
+        drop(account);
+        let is_patient = pause();
+        account = accounts::lock_at_once(memory);
+        if !is_patient {
+            break;
+        }
+    }
+    account.capture_began();
 }
 
 pub fn capture_ended(device: Device) {
-    let account = &mut *lock(device);
+    let mut account = accounts::lock_at_once(Memory::Cuda(device));
     account.open_captures = account.open_captures.saturating_sub(1);
-    share_settings(account);
+    account.share_settings();
 }
 
+/// Call before `stream` is destroyed. An event that a capture or a mapping has put off may be owed on it.
 pub fn forget_stream(device: Device, stream: Stream) {
-    if let Some(pool) = lock(device).pool_mut() {
+    if let Some(pool) = accounts::lock_to_record(Memory::Cuda(device)).pool_mut() {
         pool.forget_stream(stream);
     }
 }
@@ -207,7 +211,7 @@ pub fn pass_through(reason: &str) {
 pub fn set_memory_fraction(device: Device, fraction: f64) {
     let account = &mut *lock(device);
     account.fraction = (fraction < 1.0).then_some(fraction);
-    share_settings(account);
+    account.share_settings();
 }
 
 pub fn memory_fraction(device: Device) -> f64 {
@@ -217,32 +221,6 @@ pub fn memory_fraction(device: Device) -> f64 {
 #[inline]
 pub(super) fn lock(device: Device) -> Locked {
     accounts::lock(Memory::Cuda(device))
-}
-
-pub(super) fn limit(account: &Account) -> u64 {
-    account.fraction.map_or(account.capacity, |fraction| (fraction * account.capacity as f64) as u64)
-}
-
-/// Tells the pool what the account was told, perhaps before there was a pool.
-fn share_settings(account: &mut Account) {
-    let (limit, foreign, capturing) = (limit(account), account.foreign_reserved, account.open_captures > 0);
-    if let Some(pool) = account.pool_mut() {
-        pool.set_limit(limit);
-        pool.set_held_by_others(foreign);
-        pool.set_capturing(capturing);
-    }
-}
-
-/// Gives each stream exactly one name.
-#[inline]
-pub(super) fn canonical(stream: Stream) -> Stream {
-    static THREADS: AtomicU64 = AtomicU64::new(0);
-    thread_local!(static THREAD: u64 = THREADS.fetch_add(1, Ordering::Relaxed));
-    match stream {
-        Stream::LEGACY => Stream::DEFAULT,
-        Stream::PER_THREAD => Stream::of_thread(THREAD.with(|&thread| thread)),
-        stream => stream,
-    }
 }
 
 #[derive(Clone, Copy)]
@@ -343,7 +321,7 @@ pub(super) fn shortage(account: &Account, device: Device, requested: u64) -> All
         device,
         requested,
         memory: Context::of(device).and_then(Context::memory).unwrap_or(unknown),
-        allowed: account.fraction.map(|_| limit(account)),
+        allowed: account.fraction.map(|_| account.limit()),
         live: account.counters.live_bytes(),
         reserved: account.reserved() + account.spilled(),
         spilling: None,
@@ -360,7 +338,7 @@ fn open(device: Device, requested: u64) -> Result<Locked, AllocError> {
     let mut account = lock(device);
     if matches!(account.placer, Placer::Unopened) {
         account.capacity = context.memory()?.total;
-        let config = Config { limit: limit(&account), aliases: settings().alias };
+        let config = Config { limit: account.limit(), aliases: settings().alias };
         let mut unreturned = mem::take(&mut account.unreturned);
         let opened;
         (account, opened) = accounts::unlocked(Memory::Cuda(device), account, |_| {
@@ -377,7 +355,7 @@ fn open(device: Device, requested: u64) -> Result<Locked, AllocError> {
                 tracing::info!(device = device.ordinal(), granularity = cuda.granularity(), "pooling");
                 account.placer = Placer::Pool(Box::new(Pool::new(cuda, config)));
                 account.spilling = (settings().spill > 0).then(Box::default);
-                share_settings(&mut account);
+                account.share_settings();
             }
             // A full device says nothing about what it supports, so the next request tries again.
             Err(DriverError::OutOfMemory) if context.is_full() => {

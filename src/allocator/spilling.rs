@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use once_cell::race::OnceBool;
 
 use super::accounts::{self, Account, Locked, Placer};
-use super::devices::{self, Request, canonical, limit, lock, with_pages};
+use super::devices::{self, Request, lock, with_pages};
 use super::errors::{Shortage, Unspilled};
 use crate::driver::cuda::spare_host_memory;
 use crate::driver::{Driver, DriverError};
@@ -36,7 +36,7 @@ pub fn overflow(shortage: Shortage, stream: Stream) -> Result<Address, Box<Short
     if settings().spill == 0 {
         return Err(refuse(suggestion(&shortage).map(Unspilled::WouldHelp)));
     }
-    let request = Request { device, bytes: requested, stream: canonical(stream), site: sites::current() };
+    let request = Request { device, bytes: requested, stream: stream.canonical(), site: sites::current() };
     let attempt = || place_spilled(lock(device), request, Spill::Overflow).1;
     let placed = attempt().or_else(|_| {
         // Idle host pages count against the cap too, and this block may be unable to use them.
@@ -81,7 +81,7 @@ pub fn look(beat: Beat) {
 /// Learns which sites leak, and gives back the host pages of a need that has passed.
 pub fn look_at(device: Device, beat: Beat) {
     let mut account = accounts::lock_at_once(Memory::Cuda(device));
-    let allowed = limit(&account).saturating_sub(account.foreign_reserved);
+    let allowed = account.limit().saturating_sub(account.foreign_reserved);
     let Account { placer: Placer::Pool(pool), spilling: Some(spilling), ledger, .. } = &mut *account else {
         return;
     };

@@ -1,6 +1,6 @@
 //! Reading how a device's memory is used. Pooled and foreign blocks count alike.
 
-use super::devices::{count_pages, limit, lock};
+use super::devices::{count_pages, lock};
 use super::statistics::Statistics;
 use crate::driver::cuda::Context;
 use crate::ledger::Birth;
@@ -28,7 +28,7 @@ pub fn totals(device: Device) -> Totals {
         pool_idle: account.pool().map_or(0, |pool| pool.reserved_bytes() - pool.busy_bytes()),
         foreign_reserved: account.foreign_reserved,
         capacity: account.capacity,
-        limit: limit(&account),
+        limit: account.limit(),
     }
 }
 

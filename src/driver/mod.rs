@@ -83,7 +83,7 @@ pub trait Driver {
     /// Removes one mapping, whether or not kernels still use it.
     fn unmap(&mut self, address: Address, bytes: u64) -> Result<()>;
 
-    /// Records an event after the work now on one stream.
+    /// Records an event after the work now on one stream, which is within the calling thread's reach.
     fn record(&mut self, stream: DeviceStream) -> Result<Event>;
 
     /// False if [`Driver::fence`] is always refused, as before CUDA 12.5.

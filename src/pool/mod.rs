@@ -208,8 +208,7 @@ impl<D: Driver, T: Copy> Pool<D, T> {
 
     /// Set this for as long as any stream of the device may be capturing a graph.
     pub fn set_capturing(&mut self, capturing: bool) {
-        self.is_capturing = capturing;
-        if !capturing {
+        if std::mem::replace(&mut self.is_capturing, capturing) && !capturing {
             self.pending.record(&mut self.driver);
         }
     }

@@ -39,7 +39,7 @@ pub struct Pending {
     blocks: Slab<PendingBlock>,
     /// Each stream's events, oldest first. No queue is empty.
     queues: HashMap<DeviceStream, VecDeque<(Event, Id<PendingBlock>)>>,
-    /// Uses with no event yet, because a capture was open or the driver refused.
+    /// Uses with no event yet, because a capture was open, the driver refused, or the stream is out of reach.
     unrecorded: Vec<(DeviceStream, Id<PendingBlock>)>,
     /// Blocks that a graph may use, for which there is nothing to wait.
     withheld: Vec<Id<PendingBlock>>,
@@ -95,30 +95,26 @@ impl Pending {
 
     /// Records the events that are owed. A late event covers all that an earlier one would have.
     pub fn record(&mut self, driver: &mut impl Driver) {
-        self.unrecorded.retain(|&(at, id)| {
-            // This thread cannot name another's default stream, so only a fence covers that.
-            let event = (at.stream.handle() != Stream::PER_THREAD).then(|| driver.record(at).ok()).flatten();
-            event.map(|event| self.queues.entry(at).or_default().push_back((event, id))).is_none()
-        });
+        self.record_on(driver, Stream::is_within_reach);
     }
 
     /// Records what is owed on a stream that is about to be destroyed, or else leaves it to a fence.
     pub fn forget(&mut self, stream: Stream, driver: &mut impl Driver) {
-        self.unrecorded.retain_mut(|(at, id)| {
-            if at.stream != stream {
-                return true;
-            }
-            let event = driver.record(*at).ok();
-            if let Some(event) = event {
-                self.queues.entry(*at).or_default().push_back((event, *id));
-            }
+        self.record_on(driver, |other| other == stream);
+        for (at, _) in self.unrecorded.iter_mut().filter(|(at, _)| at.stream == stream) {
             at.stream = Stream::PER_THREAD;
-            event.is_none()
+        }
+    }
+
+    fn record_on(&mut self, driver: &mut impl Driver, is_wanted: impl Fn(Stream) -> bool) {
+        self.unrecorded.retain(|&(at, id)| {
+            let event = is_wanted(at.stream).then(|| driver.record(at).ok()).flatten();
+            event.map(|event| self.queues.entry(at).or_default().push_back((event, id))).is_none()
         });
     }
 
-    /// Whether some block can be released only by a fence.
-    pub fn needs_fence(&self) -> bool {
+    /// Whether some use has no event, so that for now only a fence covers it.
+    pub fn has_unrecorded(&self) -> bool {
         !self.unrecorded.is_empty()
     }
 

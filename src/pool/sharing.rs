@@ -22,17 +22,22 @@ impl<D: Driver, T: Copy> Pool<D, T> {
         true
     }
 
-    /// Call it before a stream is destroyed in the midst of a capture, which has put off the stream's events.
+    pub fn owes_events(&self) -> bool {
+        self.pending.has_unrecorded()
+    }
+
+    /// Call it before a stream is destroyed, since a capture may have put off the stream's events.
     pub fn forget_stream(&mut self, stream: Stream) {
         self.pending.forget(stream, &mut self.driver);
     }
 
-    /// Notes that a graph captured on `stream` may hold the address of any block now live on it.
+    /// Notes that a graph may hold the address of any block now live on a stream that could join its capture.
     ///
     /// PyTorch frees cuBLAS workspaces that graphs still write to. Its own cache leaves such a block on a
     /// stream that is seldom used again, whereas we would give its pages to another stream at once.
-    pub fn withhold_for_graph(&mut self, stream: Stream) {
-        let spans: Vec<SpanId> = self.blocks.spans().filter(|&span| self.stream_of(span) == stream).collect();
+    pub fn withhold_for_graph(&mut self) {
+        let spans: Vec<SpanId> =
+            self.blocks.spans().filter(|&span| self.stream_of(span) != Stream::DEFAULT).collect();
         spans.into_iter().for_each(|span| self.users_of(span).graph = true);
     }
 
@@ -74,7 +79,7 @@ impl<D: Driver, T: Copy> Pool<D, T> {
         if !self.is_capturing {
             self.pending.record(&mut self.driver);
         }
-        if self.pending.needs_fence() {
+        if self.pending.has_unrecorded() {
             self.fences.wish();
         }
     }

@@ -1,7 +1,8 @@
 //! A lock for process-wide state that a forked child can always take.
 
 use std::any::Any;
-use std::cell::RefCell;
+use std::cell::Cell;
+use std::mem::ManuallyDrop;
 use std::sync::{OnceLock, PoisonError};
 
 use crate::process::hooks;
@@ -26,8 +27,28 @@ impl<T: Send> Hold for Mutex<T> {
 
 static ALL: Mutex<Vec<&'static dyn Hold>> = Mutex::new(Vec::new());
 
+/// Where a thread keeps its locks from one handler of `fork` to the next.
+///
+/// It has no destructor. To register one for a thread takes the dynamic loader's lock, for which a plain `fork`
+/// does not wait, and whose holder may be waiting for the GIL.
+pub struct AcrossFork<T>(ManuallyDrop<Cell<Option<T>>>);
+
+impl<T> AcrossFork<T> {
+    pub const fn empty() -> Self {
+        Self(ManuallyDrop::new(Cell::new(None)))
+    }
+
+    pub fn keep(&self, locks: T) {
+        self.0.set(Some(locks));
+    }
+
+    pub fn take(&self) -> Option<T> {
+        self.0.take()
+    }
+}
+
 thread_local! {
-    static HELD: RefCell<Vec<Box<dyn Any>>> = const { RefCell::new(Vec::new()) };
+    static HELD: AcrossFork<Vec<Box<dyn Any>>> = const { AcrossFork::empty() };
 }
 
 impl<T: Default + Send> ForkLock<T> {
@@ -68,14 +89,12 @@ fn take<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 extern "C" fn before_fork() {
-    let _ = HELD.try_with(|held| {
-        let all = take(&ALL);
-        let mut held = held.borrow_mut();
-        held.extend(all.iter().map(|mutex| mutex.hold()));
-        held.push(Box::new(all));
-    });
+    let all = take(&ALL);
+    let mut locks: Vec<_> = all.iter().map(|mutex| mutex.hold()).collect();
+    locks.push(Box::new(all));
+    HELD.with(|held| held.keep(locks));
 }
 
 extern "C" fn after_fork() {
-    let _ = HELD.try_with(|held| held.borrow_mut().clear());
+    HELD.with(AcrossFork::take);
 }

@@ -205,7 +205,7 @@ fn buying_leaves_the_last_gibibyte_to_others() {
 fn a_block_that_a_graph_may_use_stays_put_until_the_cache_is_emptied() {
     let mut job = Job::new(80 * GIB, 0);
     let workspace = job.allocate(PAGE, SIDE);
-    job.0.withhold_for_graph(SIDE);
+    job.0.withhold_for_graph();
     job.free(workspace);
     job.settle();
     let others = [job.allocate(PAGE, MAIN), job.allocate(2 * PAGE, SIDE)];

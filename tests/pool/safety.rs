@@ -131,7 +131,7 @@ impl Job {
                 self.pool.driver().is_capturing = open;
                 self.pool.set_capturing(open);
                 if open {
-                    self.pool.withhold_for_graph(stream(1).stream);
+                    self.pool.withhold_for_graph();
                 }
             }
             Step::EmptyCache => {

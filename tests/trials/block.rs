@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{LazyLock, OnceLock};
 use std::{env, panic};
 
-use caulk::types::{Address, Device, KIB, Stream};
+use caulk::types::{Address, Device, KIB};
 
 use crate::allocator::{devices, exports, usage};
 use crate::gpu::{self, Queue};
@@ -117,7 +117,7 @@ pub fn exit_at_any_panic() {
 /// Captures a graph on `queue`, announced as PyTorch announces it, while `meanwhile` runs.
 pub fn capture(queue: Queue, mode: u32, meanwhile: impl FnOnce()) {
     let device = Device::new(queue.device).unwrap();
-    in_library(|| devices::capture_began(device, Stream(queue.stream)));
+    in_library(|| devices::capture_began(device));
     assert_eq!(gpu::cuStreamBeginCapture_v2(queue.stream, mode), 0);
     queue.launch();
     meanwhile();

@@ -298,6 +298,7 @@ impl Driver for Cuda {
         if at.device == Device::UNKNOWN {
             at.device = self.context.device_of(at.stream)?;
         }
+        at.stream = at.stream.handle();
         self.record_with(at, |api, event| {
             // SAFETY: the event is ours. The user keeps a recorded stream alive until the free, as PyTorch asks.
             api.check("cuEventRecord", unsafe { (api.event_record)(event, at.stream.0) })

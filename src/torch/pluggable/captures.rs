@@ -32,7 +32,7 @@ static HOLDS: Mutex<Vec<Hold>> = Mutex::new(Vec::new());
 
 pub fn begin(device: Device, stream: Stream, cause: Cause) {
     let mut holds = lock(&HOLDS);
-    contained(|| devices::capture_began(device, stream));
+    contained(|| devices::capture_began(device));
     holds.push(Hold { device, stream, cause, thread: thread::current().id(), has_started: false });
 }
 

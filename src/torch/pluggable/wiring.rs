@@ -97,6 +97,8 @@ fn start(devices: c_int) {
     });
     if !STARTED.swap(true, AcqRel) {
         tracing::info!(devices, "PyTorch has started CUDA on the pool");
+        // The driver may have been loaded only now, and the first tensor may be long in coming.
+        let _ = captures::listen();
         torch.profiler.start_pooling();
         errors::contained(|| configuration::apply(devices));
         // The Python package does this too, and says why if it fails.

@@ -22,6 +22,7 @@ import caulk
 MIB, GIB = 1 << 20, 1 << 30
 GLOBAL, RELAXED, BLOCKING, NON_BLOCKING = 0, 2, 0, 1
 NOT_READY, WRONG_THREAD = 600, 908
+PER_THREAD = 2
 SITUATIONS = []
 driver, libc = ctypes.CDLL("libcuda.so.1"), ctypes.CDLL(None)
 libc.getenv.restype = ctypes.c_char_p
@@ -156,6 +157,52 @@ def tensors_in_a_foreign_graph():
     torch.cuda.synchronize()
     others = [block(32 * MIB) for _ in range(8)]
     return [torch.cuda.memory_reserved() // MIB, len(others) * 32]
+
+
+@situation
+def a_workspace_on_a_stream_that_joins():
+    caulk.install()
+    origin, branch = torch.cuda.Stream(), torch.cuda.Stream()
+    with torch.cuda.stream(branch):
+        workspace = block(64 * MIB)
+    with capture(ctypes.c_void_p(origin.cuda_stream)), torch.cuda.stream(branch):
+        branch.wait_stream(origin)
+        workspace.zero_()
+        origin.wait_stream(branch)
+    del workspace
+    torch.cuda.synchronize()
+    others = [block(32 * MIB) for _ in range(8)]
+    return [torch.cuda.memory_reserved() // MIB, len(others) * 32]
+
+
+@situation
+def a_capture_beside_another_devices_mapping():
+    """The mapping ends only after the capture, as if it waited for the capturing thread's collective."""
+    caulk.install()
+    block(MIB, "cuda:1")
+    stream, reader, done = foreign_stream(), foreign_stream(), []
+
+    def capture_and_destroy():
+        with capture(stream):
+            assert not driver.cuStreamDestroy_v2(reader)
+
+    @ctypes.CFUNCTYPE(None)
+    def meanwhile():
+        done[:] = done or [bool(on_a_thread(capture_and_destroy))]
+
+    driver.simgpu_observe_mappings(meanwhile)
+    block(64 * MIB, "cuda:1")
+    driver.simgpu_observe_mappings(None)
+    torch.cuda.empty_cache()
+    return [*done, torch.cuda.memory_reserved(1)]
+
+
+@situation
+def a_reader_on_another_devices_per_thread_stream():
+    caulk.install()
+    block(64 * MIB).record_stream(torch.cuda.ExternalStream(PER_THREAD, device=1))
+    torch.cuda.empty_cache()
+    return torch.cuda.memory_reserved()
 
 
 @situation

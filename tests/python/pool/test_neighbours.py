@@ -47,6 +47,19 @@ def test_freed_blocks_that_a_foreign_graph_uses_go_to_no_other_stream(outcome):
     assert reserved == others + 2 * 64
 
 
+def test_nor_do_those_of_a_stream_that_joined_the_capture(outcome):
+    reserved, others = outcome("a_workspace_on_a_stream_that_joins")
+    assert reserved == others + 64
+
+
+def test_a_capture_does_not_wait_for_good_while_another_device_maps(outcome):
+    assert outcome("a_capture_beside_another_devices_mapping") == [True, 0]
+
+
+def test_a_block_comes_back_from_another_devices_per_thread_stream(outcome):
+    assert outcome("a_reader_on_another_devices_per_thread_stream") == 0
+
+
 def test_a_free_does_not_wait_for_a_thread_that_grants_access_or_unmaps(outcome):
     assert outcome("frees_beside_mapping") == [True] * 3
 

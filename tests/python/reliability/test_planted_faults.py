@@ -55,7 +55,7 @@ PLANTS = {
     ),
     "a capture that starts during a wait": Plant(
         "src/allocator/devices.rs",
-        "take_turn_to_wait(«device»);\n    hold_still",
+        "take_turn_to_wait(«device»);\n    lock(device).capture_began",
         "Device::new(63).unwrap()",
         {"schedules": "a graph capture was broken|CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED"},
     ),
