@@ -14,6 +14,7 @@ use crate::cpython::threads::{Analyser, Callback};
 use crate::cpython::{self, stores, threads};
 use crate::process::files;
 use crate::report;
+use crate::torch::locals;
 use crate::torch::{autograd, progress};
 
 static PACKAGE_REPORTS: AtomicBool = AtomicBool::new(false);
@@ -39,7 +40,9 @@ pub extern "C" fn caulk_epoch() {
 /// All three live for ever. The last two are `gc.get_threshold` and `gc.set_threshold`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn caulk_private_open(analyse: Callback, get_threshold: usize, set_threshold: usize) {
-    guarded((), || parking::open(Analyser { analyse, get_threshold, set_threshold }));
+    guarded((), || {
+        parking::open(Analyser { analyse, prepare: locals::prepare_thread, get_threshold, set_threshold })
+    });
 }
 
 /// # Safety

@@ -16,5 +16,6 @@ pub mod settings;
 pub mod sharing;
 pub mod sites;
 pub mod stores;
+mod symbols;
 pub mod trace;
 pub mod writes;

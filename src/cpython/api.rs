@@ -7,7 +7,7 @@ use std::{mem, slice};
 
 use once_cell::race::{OnceBox, OnceNonZeroUsize};
 
-use crate::process::linker;
+use crate::process::{elf, linker};
 
 pub type Raw = *mut c_void;
 
@@ -98,7 +98,7 @@ impl Api {
     pub fn has_gil(&self) -> bool {
         static RUNNING: OnceNonZeroUsize = OnceNonZeroUsize::new();
         let names = [c"PyThreadState_GetUnchecked", c"_PyThreadState_UncheckedGet"];
-        let find = || names.into_iter().find_map(linker::find_global).map(NonNull::addr).ok_or(());
+        let find = || names.into_iter().find_map(elf::address_of).map(NonNull::addr).ok_or(());
         RUNNING.get_or_try_init(find).is_ok_and(|running| {
             // SAFETY: both names have this signature, and need no GIL.
             let running = unsafe { mem::transmute::<NonZeroUsize, extern "C" fn() -> usize>(running) }();
@@ -151,7 +151,7 @@ impl Gil {
     pub(super) fn hide_from_tracers(&self) {
         type Enter = Option<extern "C" fn(usize)>;
         static ENTER: OnceBox<Enter> = OnceBox::new();
-        let find = || linker::find_global(c"PyThreadState_EnterTracing");
+        let find = || elf::address_of(c"PyThreadState_EnterTracing");
         // SAFETY: this is its signature, and a missing function is null.
         let find = || Box::new(unsafe { mem::transmute::<Option<NonNull<c_void>>, Enter>(find()) });
         if let Some(enter) = ENTER.get_or_init(find) {

@@ -8,12 +8,12 @@
 //! calls of [`Switching::try_hold`], with Python code between them, in which the interpreter serves it.
 
 use std::cell::{Cell, UnsafeCell};
-use std::mem::{MaybeUninit, offset_of};
+use std::mem::offset_of;
 use std::ptr;
 use std::time::{Duration, Instant};
 
 use super::api::Api;
-use crate::process::linker;
+use crate::process::elf;
 
 /// The time that two calls in a row may need, in microseconds.
 const LEAST_INTERVAL: u64 = 1000;
@@ -68,15 +68,8 @@ impl Switching {
     /// # Safety
     /// This thread has the GIL, here and in every other call. `interval` is the interpreter's.
     pub unsafe fn find(interval: u64) -> Option<Self> {
-        const SYMBOL_ENTRY: i32 = 1; // RTLD_DL_SYMENT
         let thread = Api::get()?.this_thread();
-        let runtime = linker::find_global(c"_PyRuntime")?;
-        let (mut library, mut symbol) = (MaybeUninit::uninit(), ptr::null_mut());
-        // SAFETY: both results are valid for writing, and the second is then null or a symbol's entry.
-        let bytes = unsafe {
-            libc::dladdr1(runtime.as_ptr(), library.as_mut_ptr(), &mut symbol, SYMBOL_ENTRY);
-            symbol.cast::<libc::Elf64_Sym>().as_ref()?.st_size as usize
-        };
+        let (runtime, bytes) = elf::definition("", c"_PyRuntime")?;
         let offsets = (0..bytes.checked_sub(size_of::<State>())?).step_by(align_of::<State>());
         // SAFETY: each place is aligned and inside the symbol, and any bits are a valid number.
         let mut places =

@@ -14,6 +14,8 @@ pub type Callback = extern "C-unwind" fn();
 /// What the Python package lends for an analysis.
 pub struct Analyser {
     pub analyse: Callback,
+    /// What must be done on the analysis's thread while it lacks the GIL.
+    pub prepare: fn(),
     /// The addresses of the functions in `gc`, which are never freed.
     pub get_threshold: usize,
     pub set_threshold: usize,
@@ -38,6 +40,7 @@ impl Analyser {
     ///
     /// The collector is paused meanwhile, or the job's finalizers would run here.
     pub fn run(&self) {
+        (self.prepare)();
         with_gil(|gil| {
             IS_ANALYSING.set(true);
             self.pause_collector(gil);

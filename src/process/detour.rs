@@ -1,6 +1,6 @@
 //! Redirects a function at its first instruction, for one that callers do not reach through a GOT slot.
 //!
-//! Only the few instructions that begin NVIDIA's entry points and glibc's `sigaction` are known here, and any other is refused.
+//! Only the few instructions that begin NVIDIA's entry points and glibc's `sigaction` and `kill` are known here.
 //! The `retour` crate misplaces the offset in the comparison with which those of driver 595 begin.
 
 use std::ffi::c_void;
@@ -20,7 +20,8 @@ const PAGE: usize = 4096;
 /// Sends every call of `function` to `hook`, and makes `original` lead to the function as it was.
 ///
 /// # Safety
-/// `function` has type `F` and stays loaded, and no jump lands inside its first five bytes.
+/// `function` has type `F` and stays loaded, and no jump lands inside its first five bytes. Nor is a thread stopped
+/// there, which cannot be checked: redirect only what is seldom called, or before it is in use.
 pub unsafe fn detour<F: Copy>(
     permit: &Permit,
     function: NonNull<c_void>,
@@ -87,6 +88,7 @@ fn decode(code: &[u8]) -> Option<(usize, Option<usize>)> {
         [0x48, 0x81, 0xec, ..] => (7, None),               // sub rsp, a word
         [0x48, 0x8d, 0x3d, ..] => (7, Some(3)),            // lea rdi, [rip + offset]
         [0x8d, 0x47, ..] => (3, None),                     // lea eax, [rdi + a byte]
+        [0xb8, ..] => (5, None),                           // mov eax, a word
         [0x83, 0xf8, ..] => (3, None),                     // cmp eax, a byte
         [0x81, 0x3d, ..] => (10, Some(2)),                 // cmp [rip + offset], a word
         [NEAR_JUMP, ..] => (NEAR_JUMP_BYTES, Some(1)),     // another tool's detour

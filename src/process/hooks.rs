@@ -201,7 +201,7 @@ hooks! {
     }
     SIGTERM {
         name: "SIGTERM",
-        replaces: "The default action of SIGTERM, and the first instruction of libc's `sigaction`, so that the job still finds the default",
+        replaces: "The default action of SIGTERM, and the first instructions of libc's `sigaction` and `kill`, so that the job still meets the default",
         why: "Appends a `signal` record, and then dies of the same signal",
         lasts: "From a process's first work to exit, while the job has no handler and `CAULK_DIR` is not off",
         without: "a job that SIGTERM ended is reported as killed",

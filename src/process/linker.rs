@@ -6,10 +6,9 @@ use std::mem::transmute_copy;
 use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::{fs, io, slice};
+use std::{fs, io};
 
-use libc::{Elf64_Rela, Elf64_Sym, dl_phdr_info};
-
+use super::elf::{self, File};
 use super::files::apart;
 use super::fork::ForkLock;
 use super::hooks::{Permit, Unhooked};
@@ -25,7 +24,7 @@ pub fn find(library: &CStr, symbol: &CStr) -> Option<NonNull<c_void>> {
     }
 }
 
-/// Looks `symbol` up in the global scope, where the interpreter's own functions are.
+/// Looks `symbol` up in the global scope. As [`find`] does, it waits for the loader: see [`elf::definition`].
 pub fn find_global(symbol: &CStr) -> Option<NonNull<c_void>> {
     // SAFETY: the string is terminated.
     NonNull::new(unsafe { libc::dlsym(libc::RTLD_DEFAULT, symbol.as_ptr()) })
@@ -162,7 +161,7 @@ pub struct Import {
 
 impl Import {
     pub fn file_name(&self) -> &[u8] {
-        file_name(&self.path)
+        elf::file_name(&self.path)
     }
 
     /// Where the slot leads now. Only for use inside [`exchange_imports`].
@@ -193,11 +192,17 @@ impl Import {
 
 /// The slots for `symbol` in the libraries whose file name starts with `library`.
 pub fn imports(library: &str, symbol: &'static CStr) -> Vec<Import> {
+    collect(&[symbol], |file| file.is_called(library))
+}
+
+fn collect(wanted: &[&'static CStr], is_chosen: impl Fn(&File) -> bool) -> Vec<Import> {
     let mut found = Vec::new();
-    each_object(&mut |object, file| {
-        if file_name(&file.path).starts_with(library.as_bytes()) {
-            // SAFETY: the loader describes a loaded object.
-            unsafe { collect(object, file, &[symbol], &mut found) };
+    elf::each_object(&mut |object| {
+        let File { path, addresses } = &object.file;
+        for (slot, name) in is_chosen(&object.file).then(|| object.slots()).into_iter().flatten() {
+            if let Some(&symbol) = wanted.iter().find(|&&symbol| symbol == name) {
+                found.push(Import { slot, symbol, path: path.clone(), file: addresses.clone() });
+            }
         }
     });
     found
@@ -212,31 +217,13 @@ pub(crate) fn exchange_imports(
     choose: impl FnOnce(&[Import]) -> Vec<Option<usize>>,
 ) -> Result<(), Unhooked> {
     // Opening a file waits until it is wholly loaded, and keeps it from being unloaded meanwhile.
-    let opened: Vec<_> = files().into_iter().filter_map(Opened::new).collect();
-    let mut found = Vec::new();
-    each_object(&mut |object, file| {
-        if opened.iter().any(|each| each.file.addresses == file.addresses) {
-            // SAFETY: the loader describes a loaded object.
-            unsafe { collect(object, file, symbols, &mut found) };
-        }
-    });
+    let opened: Vec<_> = elf::files().into_iter().filter_map(Opened::new).collect();
+    let found = collect(symbols, |file| opened.iter().any(|each| each.file.addresses == file.addresses));
     let chosen = found.iter().zip(choose(&found));
     let mut words: Vec<_> = chosen.filter_map(|(import, target)| Some((import.slot, target?))).collect();
     words.sort_unstable();
     // SAFETY: the slots are in files that are held open, and the targets are as `choose` promises.
     Ok(if words.is_empty() { Ok(()) } else { unsafe { overwrite_all(permit, &words) } }?)
-}
-
-/// The program, whose path is empty, or a library.
-pub struct File {
-    pub path: CString,
-    pub addresses: Range<usize>,
-}
-
-pub fn files() -> Vec<File> {
-    let mut found = Vec::new();
-    each_object(&mut |_, file| found.push(file));
-    found
 }
 
 struct Opened {
@@ -257,80 +244,5 @@ impl Drop for Opened {
     fn drop(&mut self) {
         // SAFETY: the handle is closed once.
         unsafe { libc::dlclose(self.handle.as_ptr()) };
-    }
-}
-
-fn file_name(path: &CStr) -> &[u8] {
-    path.to_bytes().rsplit(|&byte| byte == b'/').next().unwrap_or_default()
-}
-
-fn each_object(mut visit: &mut dyn FnMut(&dl_phdr_info, File)) {
-    unsafe extern "C" fn call(object: *mut dl_phdr_info, _: usize, visit: *mut c_void) -> c_int {
-        // SAFETY: the loader passes a valid description of a loaded object, whose program headers it keeps
-        // mapped, and our own closure.
-        let (object, headers, path, visit) = unsafe {
-            let headers = slice::from_raw_parts((*object).dlpi_phdr, (*object).dlpi_phnum.into());
-            let visit = &mut *visit.cast::<&mut dyn FnMut(&dl_phdr_info, File)>();
-            (&*object, headers, CStr::from_ptr((*object).dlpi_name), visit)
-        };
-        let loaded = |offset: u64| object.dlpi_addr.wrapping_add(offset) as usize;
-        // The format has them in order of address.
-        let mut segments = headers.iter().filter(|header| header.p_type == libc::PT_LOAD);
-        if let Some(first) = segments.next() {
-            let last = segments.next_back().unwrap_or(first);
-            let addresses = loaded(first.p_vaddr)..loaded(last.p_vaddr + last.p_memsz);
-            visit(object, File { path: path.into(), addresses });
-        }
-        0
-    }
-
-    // SAFETY: the closure outlives the call, and `call` expects its type.
-    unsafe { libc::dl_iterate_phdr(Some(call), (&raw mut visit).cast()) };
-}
-
-/// # Safety
-/// `object` describes a loaded object.
-unsafe fn collect(object: &dl_phdr_info, file: File, wanted: &[&'static CStr], found: &mut Vec<Import>) {
-    const DT_PLTRELSZ: usize = 2;
-    const DT_STRTAB: usize = 5;
-    const DT_SYMTAB: usize = 6;
-    const DT_RELA: usize = 7;
-    const DT_RELASZ: usize = 8;
-    const DT_JMPREL: usize = 23;
-    const GLOB_DAT: u32 = 6;
-    const JUMP_SLOT: u32 = 7;
-
-    // SAFETY: the loader keeps an object's program headers mapped.
-    let headers = unsafe { slice::from_raw_parts(object.dlpi_phdr, object.dlpi_phnum.into()) };
-    let Some(dynamic) = headers.iter().find(|header| header.p_type == libc::PT_DYNAMIC) else { return };
-    let loaded = |offset: u64| object.dlpi_addr.wrapping_add(offset) as usize;
-    let File { path, addresses: file } = file;
-    let start = loaded(dynamic.p_vaddr) as *const [usize; 2];
-    // SAFETY: the dynamic segment is a mapped array of tag and value pairs.
-    let entries = unsafe { slice::from_raw_parts(start, dynamic.p_memsz as usize / 16) };
-    let value = |tag| {
-        entries.iter().take_while(|entry| entry[0] != 0).find(|entry| entry[0] == tag).map(|entry| entry[1])
-    };
-    // glibc makes these absolute only where it can write, so not in the vDSO. musl never does.
-    let address =
-        |tag| value(tag).map(|value| if file.contains(&value) { value } else { loaded(value as u64) });
-    let (Some(names), Some(symbols)) = (address(DT_STRTAB), address(DT_SYMTAB)) else { return };
-
-    for (table, size) in [(DT_JMPREL, DT_PLTRELSZ), (DT_RELA, DT_RELASZ)] {
-        let (Some(table), Some(size)) = (address(table), value(size)) else { continue };
-        // SAFETY: the two tags give a mapped table's place and size.
-        let table =
-            unsafe { slice::from_raw_parts(table as *const Elf64_Rela, size / size_of::<Elf64_Rela>()) };
-        for relocation in table.iter().filter(|entry| matches!(entry.r_info as u32, GLOB_DAT | JUMP_SLOT)) {
-            // SAFETY: a relocation's upper half indexes the symbol table, whose entries index the names.
-            let name = unsafe {
-                let entry = &*(symbols as *const Elf64_Sym).add((relocation.r_info >> 32) as usize);
-                CStr::from_ptr((names + entry.st_name as usize) as *const _)
-            };
-            if let Some(&symbol) = wanted.iter().find(|&&symbol| symbol == name) {
-                let slot = loaded(relocation.r_offset) as *mut usize;
-                found.push(Import { slot, symbol, path: path.clone(), file: file.clone() });
-            }
-        }
     }
 }

@@ -4,6 +4,7 @@ pub mod asker;
 mod brief_mutex;
 pub mod descriptors;
 pub mod detour;
+pub mod elf;
 pub mod files;
 pub mod fork;
 pub mod hooks;

@@ -16,11 +16,12 @@ use std::{fs, mem, process, ptr, thread};
 use libc::{SIG_DFL, SIGTERM, sighandler_t};
 
 use super::detour::detour;
-use super::files;
 use super::hooks::{self, Unhooked};
-use super::linker::{self, Original};
+use super::linker::Original;
+use super::{elf, files};
 
 type Sigaction = unsafe extern "C" fn(c_int, *const libc::sigaction, *mut libc::sigaction) -> c_int;
+type Kill = unsafe extern "C" fn(libc::pid_t, c_int) -> c_int;
 
 /// How long death waits for a slow disk.
 const PATIENCE: Duration = Duration::from_millis(500);
@@ -36,10 +37,12 @@ struct LastWords {
 
 /// Null, or a box that belongs to whoever swaps it out.
 static WORDS: AtomicPtr<LastWords> = AtomicPtr::new(ptr::null_mut());
-/// The id of the process that wants the handler, or 0. Both functions below are redirected by then.
+/// The id of the process that wants the handler, or 0. The functions below are redirected by then.
 static LISTENER: AtomicU32 = AtomicU32::new(0);
 /// libc's `sigaction`, which its `signal` calls too, and the one that libpthread had until glibc 2.34.
 static ORIGINALS: [Original<Sigaction>; 2] = [const { Original::new() }; 2];
+/// libc's `kill`, which its `killpg` calls too.
+static KILL: Original<Kill> = Original::new();
 static HAS_COME: AtomicBool = AtomicBool::new(false);
 static IS_WRITTEN: AtomicBool = AtomicBool::new(false);
 
@@ -64,7 +67,7 @@ fn set_words(words: Option<Box<LastWords>>) {
 /// Stands in for the default action whenever the job has that, if there is a line to write.
 pub fn listen() {
     // The first process of a container is not ended by that action, but would be interrupted by a handler.
-    if process::id() != 1 && !WORDS.load(SeqCst).is_null() && redirect_sigaction().is_ok() {
+    if process::id() != 1 && !WORDS.load(SeqCst).is_null() && redirect().is_ok() {
         LISTENER.store(process::id(), SeqCst);
         replace(SIG_DFL, handler());
     }
@@ -78,12 +81,15 @@ pub fn stop_listening() {
     set_words(None);
 }
 
-fn redirect_sigaction() -> Result<(), Unhooked> {
+fn redirect() -> Result<(), Unhooked> {
     hooks::SIGTERM.install(|permit| {
-        let of_libc = linker::find(c"libc.so.6", c"sigaction").ok_or(Unhooked::NotLoaded)?;
-        let of_libpthread = linker::find(c"libpthread.so.0", c"sigaction").filter(|&it| it != of_libc);
-        // SAFETY: the type is that of signal.h, and both begin with a test of the signal's number.
+        let find = |library, symbol| elf::definition(library, symbol).map(|(address, _)| address);
+        let of_libc = find("libc.so.6", c"sigaction").ok_or(Unhooked::NotLoaded)?;
+        let of_libpthread = find("libpthread.so.0", c"sigaction");
+        let sender = find("libc.so.6", c"kill").ok_or(Unhooked::NotLoaded)?;
+        // SAFETY: the types are those of signal.h, none has a loop, and jobs seldom call them.
         unsafe {
+            detour(permit, sender, &KILL, kill)?;
             detour(permit, of_libc, &ORIGINALS[0], sigaction::<0>)?;
             of_libpthread.map_or(Ok(()), |it| detour(permit, it, &ORIGINALS[1], sigaction::<1>))
         }
@@ -99,13 +105,45 @@ unsafe extern "C" fn sigaction<const CALL: usize>(
     // SAFETY: this is the hook for that call. Each pointer is null or valid, and libc's own would follow it too.
     unsafe {
         let wants_default = number == SIGTERM && new.as_ref().is_some_and(|new| new.sa_sigaction == SIG_DFL);
-        let ours = (wants_default && LISTENER.load(SeqCst) == process::id()).then(|| action_of(handler()));
+        let ours = (wants_default && is_listener()).then(|| action_of(handler()));
         let status = ORIGINALS[CALL].get()(number, ours.as_ref().map_or(new, ptr::from_ref), old);
         if let Some(old) = old.as_mut().filter(|old| status == 0 && old.sa_sigaction == handler()) {
             *old = action_of(SIG_DFL);
         }
         status
     }
+}
+
+/// The default action ends a process before its own `kill` returns, so the sender must not go on to exit otherwise.
+unsafe extern "C" fn kill(target: libc::pid_t, number: c_int) -> c_int {
+    // SAFETY: this is the hook for that call, and `getpgrp` has no preconditions.
+    let (status, group) = unsafe { (KILL.get()(target, number), libc::getpgrp()) };
+    let is_to_itself = || [process::id().cast_signed(), 0, -group].contains(&target);
+    let is_fatal = status == 0 && number == SIGTERM && is_to_itself() && stands_in() && !is_blocked();
+    // Another thread may yet take it with `sigwait`, and then the handler never starts.
+    if is_fatal && wait_for(&HAS_COME) {
+        write_and_die();
+    }
+    status
+}
+
+fn is_blocked() -> bool {
+    // SAFETY: zeros are a valid set, which the first call fills.
+    unsafe {
+        let mut mask: libc::sigset_t = mem::zeroed();
+        libc::pthread_sigmask(libc::SIG_BLOCK, ptr::null(), &mut mask);
+        libc::sigismember(&mask, SIGTERM) == 1
+    }
+}
+
+/// Whether the signal would now reach our handler in the process that has a line to write.
+fn stands_in() -> bool {
+    is_listener() && exchange(None).sa_sigaction == handler()
+}
+
+/// A child of `vfork` has its parent's handler and memory, and is not.
+fn is_listener() -> bool {
+    LISTENER.load(SeqCst) == process::id()
 }
 
 /// For a thread that blocks the signal. The default action ends a wait that no handler can, as on a hung NFS
@@ -117,7 +155,7 @@ pub fn take_if_stuck() {
             let mut pending: libc::sigset_t = mem::zeroed();
             libc::sigpending(&mut pending) == 0 && libc::sigismember(&pending, SIGTERM) == 1
         };
-        is_pending && LISTENER.load(SeqCst) != 0 && exchange(None).sa_sigaction == handler()
+        is_pending && stands_in()
     };
     if is_waiting() && files::apart(has_stuck_taker) && is_waiting() {
         write_and_die();
@@ -174,13 +212,12 @@ extern "C" fn handle(_: c_int) {
 }
 
 fn write_and_die() {
-    // `timeout` sends the signal twice, and the second waits for the first one's line.
-    if !HAS_COME.swap(true, SeqCst) && !start_writer() {
-        IS_WRITTEN.store(true, SeqCst);
-    }
-    let began = Instant::now();
-    while !IS_WRITTEN.load(SeqCst) && began.elapsed() < PATIENCE {
-        thread::sleep(Duration::from_micros(200));
+    if is_listener() {
+        // `timeout` sends the signal twice, and the second waits for the first one's line.
+        if !HAS_COME.swap(true, SeqCst) && !start_writer() {
+            IS_WRITTEN.store(true, SeqCst);
+        }
+        wait_for(&IS_WRITTEN);
     }
     // SAFETY: the set is emptied before it is read, and all of these may be called in a handler.
     unsafe {
@@ -191,6 +228,14 @@ fn write_and_die() {
         libc::raise(SIGTERM);
         libc::pthread_sigmask(libc::SIG_UNBLOCK, &only, ptr::null_mut());
     }
+}
+
+fn wait_for(flag: &AtomicBool) -> bool {
+    let began = Instant::now();
+    while !flag.load(SeqCst) && began.elapsed() < PATIENCE {
+        thread::sleep(Duration::from_micros(200));
+    }
+    flag.load(SeqCst)
 }
 
 /// The writer is a bare thread of the kernel's, since `pthread_create` allocates. It has a copy of the job's

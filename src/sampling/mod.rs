@@ -13,6 +13,7 @@ use std::sync::atomic::Ordering;
 use serde::Serialize;
 
 use self::calls::{FUNCTIONS, IS_ON, Kind, REAL};
+use crate::process::elf;
 use crate::process::hooks::{self, Permit, Unhooked};
 use crate::process::linker::{self, Import};
 use crate::process::sync::in_forked_child;
@@ -50,7 +51,7 @@ pub fn read() -> Result<Reading, Unhooked> {
         table::clear();
         IS_ON.store(true, Ordering::Release);
     }
-    let (files, mut totals) = (linker::files(), BTreeMap::new());
+    let (files, mut totals) = (elf::files(), BTreeMap::new());
     for sample in table::samples() {
         if let Some(file) = files.iter().position(|file| file.addresses.contains(&sample.caller)) {
             *totals.entry((sample.site.0, file)).or_default() += sample.bytes;

@@ -3,6 +3,7 @@
 pub mod autograd;
 pub mod c10;
 pub mod host;
+pub mod locals;
 pub mod pluggable;
 pub mod profiler;
 pub mod progress;

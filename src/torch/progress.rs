@@ -14,13 +14,14 @@ use crate::cpython::api::Raw;
 use crate::cpython::layout::Direct;
 use crate::cpython::loops::EPOCH_LOOP;
 use crate::cpython::{self, exit, stores};
+use crate::process::elf;
 use crate::process::hooks::{self, Unhooked};
 use crate::process::linker::{self, Original};
 use crate::sites::{backward, modules};
 
 /// `Module._call_impl` begins by asking whether `torch.jit` is tracing, and nothing else calls into C++
 /// on the way to `forward`. A module hook would tell as much, but Dynamo and export act on its presence.
-const TRACING_STATE: &CStr = c"_ZN5torch3jit6tracer15getTracingStateEv";
+pub(super) const TRACING_STATE: &CStr = c"_ZN5torch3jit6tracer15getTracingStateEv";
 
 struct ModuleCall {
     /// The code of `_call_impl`, and the last instruction of its first statement.
@@ -90,7 +91,7 @@ pub fn hear_loop_ends() -> Result<(), Unhooked> {
 
     hooks::LOOP_ENDS.install(|permit| {
         let destructor = cpython::interpreter().ok_or(Unhooked::NotLoaded)?.layout.destructor;
-        let class = linker::find_global(c"PyRangeIter_Type").ok_or(Unhooked::NotLoaded)?;
+        let class = elf::address_of(c"PyRangeIter_Type").ok_or(Unhooked::NotLoaded)?;
         // SAFETY: the layout was checked, and so this is the type's `tp_dealloc`.
         unsafe { linker::wrap(permit, class.byte_add(destructor).cast().as_ptr(), &ORIGINAL, destroy) }
     })

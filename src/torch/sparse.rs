@@ -6,7 +6,7 @@ use std::ffi::CStr;
 use std::sync::OnceLock;
 
 use crate::cpython::layout::{Careful, Memory};
-use crate::process::linker;
+use crate::process::elf;
 
 /// A `TensorImpl` has its storage here, and a `StorageImpl` its data: after a virtual table and the counts.
 const FIRST_FIELD: usize = 16;
@@ -50,5 +50,5 @@ fn word(address: usize) -> Option<usize> {
 
 /// As objects point at it: past the offset to the top, and the type's description.
 fn virtual_table(symbol: &CStr) -> Option<usize> {
-    linker::find(c"libtorch_cpu.so", symbol).map(|table| table.addr().get() + 16)
+    elf::address_of(symbol).map(|table| table.addr().get() + 16)
 }

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from caulk._holders import objects
+from caulk._native.library import address_of
 
 _PYTHON_TOTAL = re.compile(rb"# bytes in allocated blocks\s*=\s*([\d,]+)")
 _MALLOC_TOTAL = re.compile(rb'<(?:total|system) type="(\w+)"(?: count="\d+")? size="(\d+)"')
@@ -94,7 +95,5 @@ def _printed(print_to: Callable[[int], object]) -> bytes:
 @functools.cache
 def _function(name: str, result: Any, *arguments: Any) -> Callable[..., Any] | None:
     """A function of this process, called with the GIL held."""
-    try:
-        return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
-    except AttributeError:
-        return None
+    address = address_of(name)
+    return None if address is None else ctypes.PYFUNCTYPE(result, *arguments)(address)

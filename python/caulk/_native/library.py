@@ -33,15 +33,31 @@ def is_loaded() -> bool:
 
 
 @functools.cache
+def _finder() -> Callable[[bytes], int | None]:
+    return ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)(("caulk_private_find", load()))
+
+
+def address_of(name: str) -> int | None:
+    """Of any function in the process. ctypes would wait for the loader with the GIL, which can deadlock."""
+    return _finder()(name.encode())
+
+
+def _export(name: str) -> int:
+    if (address := address_of(name)) is None:
+        raise AttributeError(f"libcaulk.so has no {name}")
+    return address
+
+
+@functools.cache
 def function(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
     """Returns an export with the given ctypes signature. Calling it releases the GIL."""
-    return ctypes.CFUNCTYPE(result, *arguments)((name, load()))
+    return ctypes.CFUNCTYPE(result, *arguments)(_export(name))
 
 
 @functools.cache
 def held_function(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
     """The same, but calling it keeps the GIL."""
-    return ctypes.PYFUNCTYPE(result, *arguments)((name, load()))
+    return ctypes.PYFUNCTYPE(result, *arguments)(_export(name))
 
 
 def take_json(text: int | None) -> Any:

@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use super::Object;
 use crate::cpython::layout::object::{TYPE_BASE, TYPE_CALL, TYPE_DESTRUCTOR, TYPE_NAME};
-use crate::process::linker;
+use crate::process::elf;
 
 /// What these define is small, or is counted otherwise, and a job has very many.
 const KNOWN_FILES: [&str; 2] = ["/lib-dynload/", "/numpy/"];
@@ -21,13 +21,13 @@ impl Extensions {
     pub fn loaded(plain: Object<'_>) -> Self {
         // caulk wraps the destructor of code objects.
         let others = [destructor(plain.class()), (destructor as *const ()).addr()];
-        let is_extension = |file: &linker::File| {
+        let is_extension = |file: &elf::File| {
             let path = file.path.to_string_lossy();
             !others.iter().any(|address| file.addresses.contains(address))
                 && !KNOWN_FILES.iter().any(|part| path.contains(part))
         };
         let mut ranges: Vec<_> =
-            linker::files().into_iter().filter(is_extension).map(|file| file.addresses).collect();
+            elf::files().into_iter().filter(is_extension).map(|file| file.addresses).collect();
         ranges.sort_unstable_by_key(|range| range.start);
         Self(ranges)
     }

@@ -140,7 +140,7 @@ extern "C" fn trace(_: Raw, _: Raw, what: c_int, _: Raw) -> c_int {
         unsafe {
             if !advance(|watch, python| watch.traced(python, Event::of(what)), &mut is_interrupted) {
                 Slots::get().filter(|slots| !is_interrupted(slots)).inspect(|slots| slots.leave_own());
-            } else if Event::of(what) == Event::Call {
+            } else {
                 Slots::get().inspect(|slots| slots.spare_if_fragile());
             }
         }

@@ -16,8 +16,8 @@ use crate::cpython::gil::Switches;
 use crate::cpython::layout::{Direct, Memory, Tracing, object};
 use crate::cpython::threads::is_analysing;
 use crate::cpython::{self, Interpreter};
+use crate::process::elf;
 use crate::process::hooks;
-use crate::process::linker;
 
 type Tracer = extern "C" fn(Raw, Raw, c_int, Raw) -> c_int;
 type Set = unsafe extern "C" fn(Option<Tracer>, Raw);
@@ -67,7 +67,7 @@ impl Slots {
     fn find() -> Option<Self> {
         let interpreter = cpython::interpreter()?;
         let layout = interpreter.layout.tracing?;
-        let find = |name: &CStr| linker::find_global(name);
+        let find = |name: &CStr| elf::address_of(name);
         // SAFETY: each signature is the one that CPython's headers declare, with addresses for pointers.
         unsafe {
             let follow = |name| find(name).map(|found| transmute::<NonNull<_>, Follow>(found));
@@ -149,7 +149,7 @@ impl Slots {
         layout.frames(memory, state).map_while(may_resize)
     }
 
-    /// Call it as a frame begins or resumes.
+    /// Call it at every event, since a greenlet resumes a frame with no event of its own.
     pub fn spare_if_fragile(&self) {
         if self.are_fragile(self.interpreter.api.this_thread()).next() == Some(true) {
             HAS_SPARED.store(true, Ordering::Relaxed);

@@ -13,7 +13,7 @@ import torch
 
 import caulk
 
-CLONE_VFORK = 0x4000
+CLONE_VM, CLONE_VFORK = 0x100, 0x4000
 kept = []
 
 
@@ -72,6 +72,21 @@ def job_whose_handler_sends_it_again():
 
     signal.signal(signal.SIGTERM, save_and_die)
     train()
+    terminate()
+
+
+def job_whose_watchdog_has_a_second_way_out():
+    train()
+    threading.Thread(target=lambda: (terminate(), os._exit(0))).start()
+    threading.Event().wait()
+
+
+def job_after_a_child_in_its_memory_was_terminated():
+    train()
+    libc, stack = ctypes.CDLL(None), ctypes.create_string_buffer(2**16)
+    flags = CLONE_VM | CLONE_VFORK | signal.SIGCHLD
+    child = libc.clone(getattr(libc, "raise"), ctypes.byref(stack, len(stack)), flags, signal.SIGTERM)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGTERM
     terminate()
 
 

@@ -40,6 +40,8 @@ def report(job, capsys):
         ("with_a_disk_that_refuses", -signal.SIGTERM, "killed"),
         ("after_a_trainer_put_the_default_back", -signal.SIGTERM, "terminated"),
         ("whose_handler_sends_it_again", -signal.SIGTERM, "terminated"),
+        ("whose_watchdog_has_a_second_way_out", -signal.SIGTERM, "terminated"),
+        ("after_a_child_in_its_memory_was_terminated", -signal.SIGTERM, "terminated"),
         ("with_a_later_handler_that_passes_it_on", -signal.SIGTERM, "terminated"),
         ("with_a_library_that_replaces_only_the_default", -signal.SIGTERM, "terminated"),
         ("in_a_wait_that_only_death_ends", -signal.SIGTERM, "terminated"),

@@ -5,6 +5,7 @@
 import threading
 import time
 
+import greenlet
 import numpy as np
 import torch
 
@@ -25,12 +26,22 @@ def serve():
     served.set()
 
 
+def take_turns():
+    """It is in no thread's stack when the watch begins."""
+    while True:
+        other.parent.switch()
+        buffer = np.zeros(8)
+        buffer.resize(16)
+
+
+other = greenlet.greenlet(take_turns)
 model, kept, stop, served = torch.nn.Linear(16, 16), [], threading.Event(), threading.Event()
 optimizer, thread = torch.optim.SGD(model.parameters(), 0.1), threading.Thread(target=serve, daemon=True)
 thread.start()
 for _ in range(8):
     for _ in range(4):
         model(torch.from_numpy(grown()).float()).sum().backward()
+        other.switch()
         kept.append(torch.ones(1 << 18))
         optimizer.step()
         time.sleep(0.005)

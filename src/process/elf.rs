@@ -1,0 +1,236 @@
+//! Reads the tables of the files that are loaded, without the lock that `dlopen` and `dlsym` take.
+
+use std::ffi::{CStr, CString, c_int, c_void};
+use std::ops::Range;
+use std::ptr::NonNull;
+use std::slice;
+
+use libc::{Elf64_Rela, Elf64_Sym, dl_phdr_info};
+use once_cell::race::OnceBox;
+
+const DT_PLTRELSZ: usize = 2;
+const DT_STRTAB: usize = 5;
+const DT_SYMTAB: usize = 6;
+const DT_RELA: usize = 7;
+const DT_RELASZ: usize = 8;
+const DT_JMPREL: usize = 23;
+const DT_GNU_HASH: usize = 0x6fff_fef5;
+const DT_VERSYM: usize = 0x6fff_fff0;
+const GLOB_DAT: u32 = 6;
+const JUMP_SLOT: u32 = 7;
+/// Marks each version of a symbol but the default.
+const HIDDEN: u16 = 0x8000;
+/// `STT_OBJECT` and `STT_FUNC`. The value of any other kind is not its address.
+const PLAIN_KINDS: [u8; 2] = [1, 2];
+
+/// The program, whose path is empty, or a library.
+#[derive(Clone)]
+pub struct File {
+    pub path: CString,
+    pub addresses: Range<usize>,
+}
+
+impl File {
+    pub fn is_called(&self, prefix: &str) -> bool {
+        file_name(&self.path).starts_with(prefix.as_bytes())
+    }
+}
+
+pub fn file_name(path: &CStr) -> &[u8] {
+    path.to_bytes().rsplit(|&byte| byte == b'/').next().unwrap_or_default()
+}
+
+pub fn files() -> Vec<File> {
+    let mut found = Vec::new();
+    each_object(&mut |object| found.push(object.file.clone()));
+    found
+}
+
+/// The address and size of `symbol` in the first file that defines it, and whose name starts with `library`.
+///
+/// A thread that has the GIL looks symbols up here once the job runs. `dlsym` would wait for any library's
+/// constructor, which may be waiting for the GIL. Nothing keeps the file loaded.
+pub fn definition(library: &str, symbol: &CStr) -> Option<(NonNull<c_void>, usize)> {
+    let mut found = None;
+    each_object(&mut |object| {
+        if found.is_none() && object.file.is_called(library) {
+            found = object.definition(symbol);
+        }
+    });
+    found
+}
+
+/// As [`definition`], for a symbol that only the interpreter or one library has.
+pub fn address_of(symbol: &CStr) -> Option<NonNull<c_void>> {
+    Some(definition("", symbol)?.0)
+}
+
+/// A symbol of this very library, even if the process has another copy. Only the first call takes a lock.
+pub fn own(symbol: &CStr) -> Option<NonNull<c_void>> {
+    static OWN: OnceBox<Option<Object<'static>>> = OnceBox::new();
+    let find = || {
+        let mut found = None;
+        each_object(&mut |Object { file, base, dynamic }| {
+            if file.addresses.contains(&(own as *const ()).addr()) {
+                // SAFETY: this library is mapped for as long as its code runs.
+                let dynamic = unsafe { slice::from_raw_parts(dynamic.as_ptr(), dynamic.len()) };
+                found = Some(Object { file: file.clone(), base: *base, dynamic });
+            }
+        });
+        Box::new(found)
+    };
+    Some(OWN.get_or_init(find).as_ref()?.definition(symbol)?.0)
+}
+
+/// A file that stays mapped for `'a`.
+pub struct Object<'a> {
+    pub file: File,
+    base: usize,
+    /// Tags and their values.
+    dynamic: &'a [[usize; 2]],
+}
+
+impl<'a> Object<'a> {
+    /// Each GOT slot, with the name of its symbol.
+    pub fn slots(&self) -> impl Iterator<Item = (*mut usize, &'a CStr)> {
+        let table = |(place, size)| {
+            let (place, count) = (self.address(place)?, self.value(size)? / size_of::<Elf64_Rela>());
+            // SAFETY: the two tags give a mapped table's place and size.
+            Some(unsafe { slice::from_raw_parts(place as *const Elf64_Rela, count) })
+        };
+        let tables = self.symbols();
+        let relocations =
+            [(DT_JMPREL, DT_PLTRELSZ), (DT_RELA, DT_RELASZ)].into_iter().filter_map(table).flatten();
+        relocations.filter(|entry| matches!(entry.r_info as u32, GLOB_DAT | JUMP_SLOT)).filter_map(
+            move |entry| {
+                // SAFETY: a relocation's upper half indexes the symbol table.
+                let (_, name) = unsafe { tables?.get((entry.r_info >> 32) as usize) };
+                Some((self.base.wrapping_add(entry.r_offset as usize) as *mut usize, name))
+            },
+        )
+    }
+
+    fn definition(&self, symbol: &CStr) -> Option<(NonNull<c_void>, usize)> {
+        let hash = symbol
+            .to_bytes()
+            .iter()
+            .fold(5381_u32, |hash, &byte| hash.wrapping_mul(33).wrapping_add(byte.into()));
+        let (header, symbols) = (self.address(DT_GNU_HASH)? as *const [u32; 4], self.symbols()?);
+        let versions = self.address(DT_VERSYM).map(|versions| versions as *const u16);
+        // SAFETY: the header is followed by a filter, the buckets, and a word for each symbol from `first` on, whose
+        // lowest bit ends a chain. Each symbol has a version, if any has.
+        unsafe {
+            let [bucket_count, first, filter_words, _] = header.read();
+            let buckets = header.add(1).cast::<u64>().add(filter_words as usize).cast::<u32>();
+            let start = buckets.add(hash.checked_rem(bucket_count)? as usize).read();
+            let chain = buckets
+                .add(bucket_count as usize + start.checked_sub(first).filter(|_| start != 0)? as usize);
+            for (step, index) in (start as usize..).enumerate() {
+                let (entry, name) = symbols.get(index);
+                let is_default = versions.is_none_or(|versions| versions.add(index).read() & HIDDEN == 0);
+                if name == symbol
+                    && is_default
+                    && entry.st_shndx != 0
+                    && PLAIN_KINDS.contains(&(entry.st_info & 0xf))
+                {
+                    let address = self.base.wrapping_add(entry.st_value as usize);
+                    return Some((NonNull::new(address as *mut c_void)?, entry.st_size as usize));
+                }
+                if chain.add(step).read() & 1 == 1 {
+                    break;
+                }
+            }
+        }
+        None
+    }
+
+    fn symbols(&self) -> Option<Symbols> {
+        Some(Symbols { entries: self.address(DT_SYMTAB)? as *const _, names: self.address(DT_STRTAB)? })
+    }
+
+    fn value(&self, tag: usize) -> Option<usize> {
+        self.dynamic
+            .iter()
+            .take_while(|entry| entry[0] != 0)
+            .find(|entry| entry[0] == tag)
+            .map(|entry| entry[1])
+    }
+
+    /// glibc makes these absolute only where it can write, so not in the vDSO. musl never does.
+    fn address(&self, tag: usize) -> Option<usize> {
+        let value = self.value(tag)?;
+        Some(if self.file.addresses.contains(&value) { value } else { self.base.wrapping_add(value) })
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Symbols {
+    entries: *const Elf64_Sym,
+    names: usize,
+}
+
+impl Symbols {
+    /// # Safety
+    /// The table has this index, and its file stays mapped for `'a`.
+    unsafe fn get<'a>(self, index: usize) -> (&'a Elf64_Sym, &'a CStr) {
+        // SAFETY: as the caller promises, and each entry indexes the names.
+        unsafe {
+            let entry = &*self.entries.add(index);
+            (entry, CStr::from_ptr((self.names + entry.st_name as usize) as *const _))
+        }
+    }
+}
+
+/// In the order in which they were loaded. None is unmapped meanwhile.
+pub fn each_object(mut visit: &mut dyn FnMut(&Object<'_>)) {
+    unsafe extern "C" fn call(object: *mut dl_phdr_info, _: usize, visit: *mut c_void) -> c_int {
+        // SAFETY: the loader passes a valid description of a loaded object, whose program headers it keeps
+        // mapped, and our own closure.
+        let (base, headers, path, visit) = unsafe {
+            let headers = slice::from_raw_parts((*object).dlpi_phdr, (*object).dlpi_phnum.into());
+            let visit = &mut *visit.cast::<&mut dyn FnMut(&Object<'_>)>();
+            ((*object).dlpi_addr as usize, headers, CStr::from_ptr((*object).dlpi_name), visit)
+        };
+        let loaded = |offset: u64| base.wrapping_add(offset as usize);
+        let dynamic =
+            headers.iter().find(|header| header.p_type == libc::PT_DYNAMIC).map_or(&[][..], |header| {
+                // SAFETY: the dynamic segment is a mapped array of tag and value pairs.
+                unsafe {
+                    slice::from_raw_parts(loaded(header.p_vaddr) as *const _, header.p_memsz as usize / 16)
+                }
+            });
+        // The format has them in order of address.
+        let mut segments = headers.iter().filter(|header| header.p_type == libc::PT_LOAD);
+        if let Some(first) = segments.next() {
+            let last = segments.next_back().unwrap_or(first);
+            let addresses = loaded(first.p_vaddr)..loaded(last.p_vaddr + last.p_memsz);
+            visit(&Object { file: File { path: path.into(), addresses }, base, dynamic });
+        }
+        0
+    }
+
+    // SAFETY: the closure outlives the call, and `call` expects its type.
+    unsafe { libc::dl_iterate_phdr(Some(call), (&raw mut visit).cast()) };
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::process::linker::find;
+
+    #[test]
+    fn it_finds_what_the_loader_finds() {
+        // `realpath` has an older version too.
+        for symbol in [c"sigaction", c"kill", c"fclose", c"realpath", c"_IO_2_1_stderr_"] {
+            assert_eq!(definition("libc.so", symbol).map(|found| found.0), find(c"libc.so.6", symbol));
+            assert!(address_of(symbol).is_some());
+        }
+    }
+
+    #[test]
+    fn it_finds_nothing_that_is_absent_elsewhere_or_chosen_at_run_time() {
+        assert_eq!(address_of(c"caulk_has_no_such_symbol"), None);
+        assert_eq!(definition("libgcc_s", c"kill"), None);
+        assert_eq!(definition("libc.so", c"strlen"), None);
+    }
+}

@@ -1,0 +1,57 @@
+"""A thread keeps loading a library whose constructor wants the GIL, while others train, leak and fork."""
+
+import ctypes
+import os
+import subprocess
+import threading
+
+import torch
+
+SOURCE = r"""
+#include <unistd.h>
+extern "C" int PyGILState_Ensure();
+extern "C" void PyGILState_Release(int);
+__attribute__((constructor)) static void start() {
+    usleep(20000);
+    PyGILState_Release(PyGILState_Ensure());
+}
+"""
+
+
+def load_and_unload():
+    while not stop.wait(0.001):
+        close(ctypes.c_void_p(load(b"./slow.so", os.RTLD_NOW)))
+
+
+def fork():
+    if not (child := os.fork()):
+        os._exit(0)
+    statuses.append(os.waitpid(child, 0)[1])
+
+
+def step(batch):
+    model(batch).sum().backward()
+    optimizer.step()
+    kept.append(torch.ones(1 << 18))
+
+
+subprocess.run(
+    ["g++", "-shared", "-fPIC", "-o", "slow.so", "-xc++", "-"], input=SOURCE, text=True, check=True
+)
+libc, stop, kept, statuses = ctypes.CDLL(None), threading.Event(), [], []
+load, close = libc.dlopen, libc.dlclose
+load.restype = ctypes.c_void_p
+model, loader = torch.nn.Linear(16, 16), torch.utils.data.DataLoader(torch.ones(16, 16), batch_size=4)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+step(next(iter(loader)))  # torch's own late imports are over.
+loading = threading.Thread(target=load_and_unload)
+loading.start()
+for _ in range(8):
+    for batch in loader:
+        step(batch)
+    forking = threading.Thread(target=fork)
+    forking.start()
+    forking.join()
+stop.set()
+loading.join()
+assert statuses == [0] * 8
