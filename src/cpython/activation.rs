@@ -50,7 +50,10 @@ fn check_layout(interpreter: &Interpreter, sys: &Owned<'_>) -> Option<()> {
     let innermost = sys.attribute(c"_getframe")?.call(None)?;
     // The chain ends in `None`, which has no code.
     let expected: Vec<_> = successors(Some(innermost), |frame| frame.attribute(c"f_back"))
-        .map_while(|frame| Some((frame.attribute(c"f_code")?, frame.attribute(c"f_lineno")?.number())))
+        .map_while(|frame| {
+            let number = |name| frame.attribute(name).map(|value| value.number());
+            Some((frame.attribute(c"f_code")?, number(c"f_lineno")?, number(c"f_lasti")?))
+        })
         .take(CHECKED_FRAMES)
         .collect();
 
@@ -61,9 +64,10 @@ fn check_layout(interpreter: &Interpreter, sys: &Owned<'_>) -> Option<()> {
     if places.len() != expected.len() {
         return None;
     }
-    for (place, (code, line)) in places.into_iter().zip(expected) {
+    for (place, (code, line, offset)) in places.into_iter().zip(expected) {
         let holds = |offset, name| Some(memory.word(place.code + offset)? == code.attribute(name)?.address());
         let fits = place.code == code.address()
+            && offset.is_none_or(|offset| i64::from(offset) == 2 * i64::from(place.instruction))
             && holds(layout.file, c"co_filename")?
             && holds(layout.function, c"co_name")?
             && holds(layout.line_table, c"co_linetable")?

@@ -114,8 +114,8 @@ unsafe extern "C-unwind" fn sample<const INDEX: usize>(
         if let Some(site) = table::remove(address).filter(|_| kind != Kind::NewArray) {
             table::distrust(site);
         }
-        if let Some(bytes) = table::weight(address, bytes) {
-            record(address, bytes, caller);
+        if table::is_chosen(address, bytes) {
+            record(address, bytes as u64, caller);
         }
     }
     result

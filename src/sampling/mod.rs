@@ -54,7 +54,7 @@ pub fn read() -> Result<Reading, Unhooked> {
     let (files, mut totals) = (elf::files(), BTreeMap::new());
     for sample in table::samples() {
         if let Some(file) = files.iter().position(|file| file.addresses.contains(&sample.caller)) {
-            *totals.entry((sample.site.0, file)).or_default() += sample.bytes;
+            *totals.entry((sample.site.0, file)).or_default() += sample.weight();
         }
     }
     let survivors = |((site, file), bytes): ((u32, usize), u64)| Survivors {

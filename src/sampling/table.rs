@@ -20,8 +20,14 @@ pub struct Sample {
     pub site: SiteId,
     /// The address that the allocation returned to.
     pub caller: usize,
-    /// Of all the blocks that it stands for.
     pub bytes: u64,
+}
+
+impl Sample {
+    /// The bytes of all the blocks that it stands for.
+    pub fn weight(self) -> u64 {
+        self.bytes.max(INTERVAL)
+    }
 }
 
 struct Slot {
@@ -57,10 +63,9 @@ fn bucket_of(address: usize) -> usize {
     (hash(address) >> (u64::BITS - BUCKET_BITS)) as usize
 }
 
-/// How many bytes a block stands for, if it is one to sample.
 #[inline]
-pub fn weight(address: usize, bytes: usize) -> Option<u64> {
-    ((hash(address) >> 32) % INTERVAL < bytes as u64).then_some(INTERVAL.max(bytes as u64))
+pub fn is_chosen(address: usize, bytes: usize) -> bool {
+    (hash(address) >> 32) % INTERVAL < bytes as u64
 }
 
 /// A sample that finds its bucket full is dropped, which can only make an estimate low.
@@ -114,9 +119,18 @@ pub fn samples() -> impl Iterator<Item = Sample> {
         let address = slot.address.load(Acquire);
         let site = SiteId(slot.site.load(Acquire));
         let sample = Sample { site, caller: slot.caller.load(Acquire), bytes: slot.bytes.load(Acquire) };
-        (address != 0 && slot.address.load(Relaxed) == address && is_trusted(site)).then_some(sample)
+        (address != 0 && slot.address.load(Relaxed) == address).then_some((address, sample))
     };
-    taken_slots().filter_map(read)
+    let mut found: Vec<_> = taken_slots().filter_map(|slot| Some((read(slot)?, slot))).collect();
+    found.sort_unstable_by_key(|&((address, sample), _)| (sample.site.0, address));
+    for (&(low, low_slot), &(high, high_slot)) in found.iter().zip(found.iter().skip(1)) {
+        // Live blocks do not overlap. Both are read again, since one may have been freed before the other was made.
+        let overlaps = low.1.site == high.1.site && ((high.0 - low.0) as u64) < low.1.bytes;
+        if overlaps && read(low_slot) == Some(low) && read(high_slot) == Some(high) {
+            distrust(low.1.site);
+        }
+    }
+    found.into_iter().map(|((_, sample), _)| sample).filter(|sample| is_trusted(sample.site))
 }
 
 pub fn clear() {
@@ -133,9 +147,11 @@ mod tests {
     #[test]
     fn the_weights_of_the_sampled_blocks_add_up_to_the_size_of_all() {
         for bytes in [32, 48, 1000, 4096, 40_000, 1 << 20] {
+            let sample = Sample { site: SiteId(1), caller: 1, bytes: bytes as u64 };
             let count = (128 << 20) / bytes;
             let addresses = (0..count).map(|index| 0x5555_0000_0010 + index * bytes);
-            let estimate: u64 = addresses.filter_map(|address| weight(address, bytes)).sum();
+            let estimate: u64 =
+                addresses.filter(|&address| is_chosen(address, bytes)).map(|_| sample.weight()).sum();
             assert!(estimate.abs_diff(128 << 20) < 12 << 20, "{estimate} from blocks of {bytes}");
         }
     }
@@ -159,6 +175,12 @@ mod tests {
         distrust(SiteId(2));
         let left = [1, 2, 3, 4].map(|thread| samples().filter(|&each| each == sample(thread)).count());
         assert_eq!(left, [100, 0, 100, 100]);
+
+        // Blocks that overlap show a free that was not seen, but only at the site that has both.
+        insert(3 << 32 | 8, Sample { bytes: 500 << 4, ..sample(3) });
+        insert(4 << 32 | 8, Sample { bytes: 500 << 4, ..sample(5) });
+        let left = [3, 4].map(|thread| samples().filter(|&each| each == sample(thread)).count());
+        assert_eq!(left, [0, 100]);
         clear();
         assert_eq!(samples().count(), 0);
     }

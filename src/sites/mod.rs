@@ -38,7 +38,7 @@ pub fn current() -> SiteId {
         NOWHERE => SiteId::UNKNOWN,
         PYTHON => backward::charge(python::current::<true>()),
         NATIVE => native::current(),
-        _ => decide(),
+        _ => decide_and_find(),
     }
 }
 
@@ -66,16 +66,20 @@ pub fn current_without_waiting() -> SiteId {
     }
 }
 
-/// Reached when nothing has called [`python::start`]: in a C program, or under `CUDAPluggableAllocator`.
 #[cold]
-fn decide() -> SiteId {
+fn decide_and_find() -> SiteId {
+    decide();
+    current()
+}
+
+/// For when nothing has called [`python::start`]: in a C program, or under `CUDAPluggableAllocator`.
+pub fn decide() {
     let wanted = settings().sites;
     let source = if wanted && !cpython::is_running() { NATIVE } else { NOWHERE };
     let is_first = SOURCE.compare_exchange(UNDECIDED, source, Ordering::AcqRel, Ordering::Acquire).is_ok();
     if is_first && wanted && source == NOWHERE {
         python::start_soon();
     }
-    current()
 }
 
 /// A site's frames and line. An id that was never handed out gives the site with no frames.

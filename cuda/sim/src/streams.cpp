@@ -318,4 +318,11 @@ API CUresult cuEventElapsedTime(float* milliseconds, CUevent, CUevent) {
   return CUDA_SUCCESS;
 }
 
+// CUDA 12.8 declares both names, and later headers give the second to the function above.
+#ifndef cuEventElapsedTime
+API CUresult cuEventElapsedTime_v2(float* milliseconds, CUevent start, CUevent end) {
+  return cuEventElapsedTime(milliseconds, start, end);
+}
+#endif
+
 }  // namespace sim

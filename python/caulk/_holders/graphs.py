@@ -102,7 +102,7 @@ class Graphs:
             except RuntimeError:  # A list that backward has freed.
                 continue
             for slot in slots if type(slots) is tuple else (slots,):
-                if slot is not None and (data := slot.data) is not None:
+                if slot is not None and (data := self._tensors.saved(slot)) is not None:
                     self._keep(claim, data)
                     if not self._tensors.is_tensor(data):
                         self._keep(claim, getattr(slot, "unpack_hook", None))
@@ -117,9 +117,7 @@ class Graphs:
 
     def _saved_fields(self, kind: type) -> list[Any]:
         if kind not in self._fields:
-            names = [
-                name for name in dir(kind) if name.startswith("_raw_saved_") and self._tensors.can_read_saved
-            ]
+            names = [name for name in dir(kind) if name.startswith("_raw_saved_") and self._tensors.are_still]
             self._fields[kind] = [getattr(kind, name) for name in names]
         return self._fields[kind]
 

@@ -20,7 +20,7 @@ from caulk._holders.grouping import Grouping
 from caulk._holders.instances import Instances
 from caulk._holders.links import Link, Links
 from caulk._holders.naming import GRADIENT, Namer
-from caulk._holders.objects import length, unless_odd
+from caulk._holders.objects import length
 from caulk._holders.roots import Modules, Roots
 from caulk._holders.tensors import ARRAY, SAVED_TENSOR, TENSOR, Tensors
 from caulk._holders.values import Example, Holding, Mass, Trail
@@ -273,16 +273,11 @@ class _Search:
             if self._budget.spent():
                 break
             owners.append(packed[root][0] if parent == heap.NONE else owners[parent])
-            data = _saved_data(value) if target == SAVED_TENSOR else value
+            data = self._tensors.saved(value) if target == SAVED_TENSOR else value
             if target == ARRAY or self._tensors.is_tensor(data):
                 self._claims.save(owners[-1], data)
             if self._tensors.is_tensor(data) and (node := self._tensors.graph(data)) is not None:
                 self._graphs.walk_on(owners[-1], node)
-
-
-@unless_odd(None)
-def _saved_data(saved: Any) -> object:
-    return saved.data
 
 
 def _retrace(link: Link, identities: Sequence[int]) -> Link:

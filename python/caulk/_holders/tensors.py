@@ -25,6 +25,8 @@ _MAY_WRITE = ("out=", "_op", "setattr", "delattr")  # `torch.ops` calls every op
 # While torch frees what one of these had, it lets other threads run, and the tensor still points at it.
 _OWNING = ("grad", "_grad", "data")
 
+_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(("PyCapsule_New", ctypes.pythonapi))
+
 
 class _Absent:
     """Stands for the class of a package that the job has not imported."""
@@ -47,8 +49,8 @@ class Tensors:
         in_backward = any(frame.f_code.co_name == "_engine_run_backward" for frame in frames)
         self.are_still = not (self.may_change or in_backward)
         saved = getattr(getattr(self._native, "_autograd", None), "SavedTensor", _Absent)
-        self.can_read_saved = self.are_still and hasattr(saved, "data")  # From torch 2.10.
-        self.classes: list[type] = [self._tensor, self._array, saved if self.can_read_saved else _Absent]
+        self.classes: list[type] = [self._tensor, self._array, saved if self.are_still else _Absent]
+        self._undefined = 0  # The one `TensorImpl` of every undefined tensor, once it has been met.
 
     def plainly(self) -> AbstractContextManager[object]:
         return nullcontext() if self._native is None else self._native.DisableTorchFunction()
@@ -60,7 +62,7 @@ class Tensors:
     def address(self, value: object) -> int:
         """Where a tensor's storage or an array's data begins. Zero if it has none, as when it is sparse."""
         if not self.is_tensor(value):
-            return ctypes.c_size_t.from_address(id(value) + object.__basicsize__).value
+            return _word(id(value) + object.__basicsize__)
         return int(self._native._data_address(value))
 
     @unless_odd(())
@@ -101,6 +103,21 @@ class Tensors:
         # Asking any other tensor prints a warning.
         keeps_one = self._tensor.is_leaf.__get__(tensor) or self._tensor.retains_grad.__get__(tensor)
         return self._tensor.grad.__get__(tensor) if keeps_one else None
+
+    @unless_odd(None)
+    def saved(self, slot: Any) -> object:
+        """What a `SavedTensor` has, without unpacking it: a tensor, or what a hook made of one."""
+        if hasattr(type(slot), "data"):
+            return slot.data
+        # torch 2.8 and 2.9 lack that. pybind's object points to a `SavedVariable`, whose tensor is first.
+        variable = _word(id(slot) + object.__basicsize__)
+        if (inner := _word(variable)) == self._undefined:
+            return None
+        try:
+            return self._native._wrap_tensor_impl(_capsule(inner, None, None))
+        except RuntimeError:
+            self._undefined = inner
+            return None
 
     @unless_odd(None)
     def owner(self, value: object) -> Any:
@@ -147,3 +164,7 @@ class Tensors:
 
 def _dispatches(cls: type) -> bool:
     return "__torch_dispatch__" in class_member(cls, "__dict__")
+
+
+def _word(address: int) -> int:
+    return ctypes.c_size_t.from_address(address).value

@@ -3,6 +3,7 @@
 import faulthandler
 import importlib
 import json
+import os
 import sys
 import traceback
 from pathlib import Path
@@ -31,6 +32,9 @@ def require_allocator(wanted: str) -> None:
 
 def run(task: str, allocator: str) -> Figures:
     module, _, function = task.partition(".")
+    os.environ["CUBLAS_WORKSPACE_CONFIG"] = (
+        ":4096:8"  # Older versions of torch are not deterministic without it.
+    )
     try:
         simulated = driver.is_simulated()
         if allocator != "none":

@@ -84,7 +84,6 @@ class Launcher:
             "NCCL_SOCKET_IFNAME": "lo",
             **{name: value for name, value in os.environ.items() if not name.startswith(UNINHERITED)},
             "CAULK_DIR": str(folder / "reports"),
-            "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
             # Inductor picks kernels by timing them. Sharing its cache gives both runs the same ones.
             "TORCHINDUCTOR_CACHE_DIR": str(self._scratch / "inductor"),
             "TORCHINDUCTOR_DETERMINISTIC": "1",

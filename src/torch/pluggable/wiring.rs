@@ -18,11 +18,11 @@ use super::{check, configuration, import_hook, lock, nccl, table, torch};
 use crate::allocator::captures;
 use crate::process::hooks;
 use crate::process::linker::{self, Original};
-use crate::say_once;
 use crate::torch::autograd;
 use crate::torch::c10::slots::ClassTable;
 use crate::torch::c10::{LIBC10_CUDA, LIBTORCH_CUDA, Object, Unsupported, errors, symbol};
 use crate::types::Stream;
+use crate::{say_once, sites};
 
 type Init = unsafe extern "C-unwind" fn(*mut Object, c_int);
 
@@ -99,6 +99,7 @@ fn start(devices: c_int) {
         tracing::info!(devices, "PyTorch has started CUDA on the pool");
         // The driver may have been loaded only now, and the first tensor may be long in coming.
         let _ = captures::listen();
+        sites::decide();
         torch.profiler.start_pooling();
         errors::contained(|| configuration::apply(devices));
         // The Python package does this too, and says why if it fails.

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 from cases.answers import FAULTS, TENSORS
-from versions import reads_saved_tensors
 
 pytestmark = pytest.mark.any_torch
 
@@ -14,7 +13,6 @@ HERE = Path(__file__).parent
 HEALTHY = ["healthy_buffers", "healthy_idioms", "healthy_habits", "healthy_limits", "healthy_clouds"]
 # The search is the same on both devices, so the simulator runs a few whose blocks come by different ways.
 ON_GPU = ["context_attribute", "recurrent_state", "kept_futures", "stored_exception", "recursive_closure"]
-ONLY_SAVED = ["recurrent_state", "sliced_memory"]  # Nothing but a graph holds their tensors.
 RUNS = [("cpu", name) for name in FAULTS] + [("cuda", name) for name in ON_GPU]
 
 
@@ -56,10 +54,7 @@ def place(entry):
     return Path(entry["file"]).name, entry["line"]
 
 
-@pytest.mark.parametrize(
-    ("device", "name"),
-    [pytest.param(*run, marks=[reads_saved_tensors] * (run[1] in ONLY_SAVED)) for run in RUNS],
-)
+@pytest.mark.parametrize(("device", "name"), RUNS)
 def test_a_fault_is_explained(reports, device, name):
     answer = FAULTS[name]
     memory = {"cpu": "host", "cuda": "cuda:0"}[device] if answer.memory == TENSORS else answer.memory

@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import pytest
-from versions import reads_saved_tensors
 
 
 @pytest.fixture(scope="module")
@@ -15,7 +14,6 @@ def test_no_subclass_and_no_mode_is_called(results):
     assert results["subclasses_and_modes"] == [{"spy": 1, "output": 1}, 0]
 
 
-@reads_saved_tensors
 def test_saved_tensors_are_found_without_unpacking_or_recomputing(results):
     found = {"plain.grad_fn": 1, "packed.grad_fn": 1, "recomputed.grad_fn": 1}
     assert results["saved_tensors"] == [found, 0]
@@ -33,7 +31,6 @@ def test_a_modules_tables_are_left_out_of_paths(results):
     assert results["module_paths"] == {"model[0].mean": 1, "model[1].head.weight": 1}
 
 
-@reads_saved_tensors
 def test_a_graph_that_was_walked_is_freed_with_its_tensor(results):
     assert results["graph_is_released"] == [{"loss.grad_fn": 1}, True]
 

@@ -9,13 +9,13 @@ tearing torch's modules down would take longer than most jobs.
 
 import atexit
 import contextlib
-import multiprocessing.connection
 import os
 import runpy
 import signal
 import site
 import sys
 import sysconfig
+import time
 from pathlib import Path
 
 has_passed = False
@@ -47,8 +47,11 @@ def become(job, folder):
 
 
 def wait(child, seconds):
-    with open(os.pidfd_open(child)) as ending:
-        multiprocessing.connection.wait([ending], seconds)
+    deadline = time.monotonic() + seconds
+    while (
+        not os.waitid(os.P_PID, child, os.WEXITED | os.WNOHANG | os.WNOWAIT) and time.monotonic() < deadline
+    ):
+        time.sleep(0.02)
     with contextlib.suppress(ProcessLookupError):
         os.killpg(child, signal.SIGKILL)  # A job that hangs, or the workers that one has left.
     return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])

@@ -4,7 +4,6 @@ import re
 
 import pytest
 from monitor.scenarios import run_scenarios
-from versions import reads_saved_tensors
 
 pytestmark = pytest.mark.any_torch
 
@@ -43,7 +42,6 @@ def rates(span):
     return {finding["holder"]: finding["bytes_per_epoch"] for finding in span["findings"]}
 
 
-@reads_saved_tensors
 def test_tensors_and_their_graph_are_one_finding_with_an_entry_for_each_memory(jobs):
     job = jobs["tensors_and_graph_nodes"]
     assert is_steady(job)

@@ -3,7 +3,6 @@ from pathlib import Path
 
 import pytest
 from monitor.scenarios import run_scenarios
-from versions import reads_saved_tensors
 
 pytestmark = pytest.mark.any_torch
 
@@ -103,7 +102,6 @@ def test_the_first_steps_of_a_job_raise_no_alarm(jobs):
     assert not any({"leak", "growing"} & set(each) for each in verdicts(jobs["warm_up_without_epochs"]))
 
 
-@reads_saved_tensors
 def test_the_results_of_one_pass_are_a_leak_only_if_they_keep_graphs(jobs):
     assert verdicts(jobs["predictions_gathered"])[-1] == ["filling"]
     assert "LEAK" not in jobs["predictions_gathered"].stderr

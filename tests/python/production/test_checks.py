@@ -7,7 +7,6 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from versions import reads_saved_tensors
 
 pytestmark = pytest.mark.any_torch
 
@@ -68,10 +67,7 @@ def plain(run_command, tmp_path_factory):
     return run_suite(run_command, tmp_path_factory.mktemp("checks"), caulk=None)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(name, marks=[reads_saved_tensors] * ("keep_their_graphs" in name)) for name in NAMES],
-)
+@pytest.mark.parametrize("name", NAMES)
 def test_a_check(plain, name):
     assert_as_named(name, plain[1][name])
 

@@ -19,6 +19,7 @@ import torch
 
 import caulk
 
+PIDFD_OPEN = 434
 MIB = 1 << 20
 SIZES = (0, 1, 1000, MIB, MIB + 1, 2 * MIB, 21 * MIB)
 FORK = multiprocessing.get_context("fork")
@@ -187,7 +188,7 @@ def receiver_dies(pipe, is_sender):
     kept, unread = pattern(3 * MIB, 0).cuda(), ForkingPickler.dumps(pattern(MIB, 1).cuda())
     pipe.send(kept)
     pipe.send(pattern(20 * MIB, 2).cuda())
-    receiver = os.pidfd_open(pipe.recv())
+    receiver = ctypes.CDLL(None).syscall(PIDFD_OPEN, pipe.recv(), 0)  # conda's builds lack `os.pidfd_open`.
     churn()
     assert torch.cuda.memory_allocated() == 24 * MIB
     pipe.send(None)

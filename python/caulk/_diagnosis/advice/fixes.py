@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import TypeVar
 
-from caulk._diagnosis.advice.mechanisms import Mechanism, is_written
+from caulk._diagnosis.advice.mechanisms import Mechanism, callback_part, is_written
 from caulk._diagnosis.source.excerpts import Excerpt, is_repeated, view_behind
 from caulk._diagnosis.source.program import (
     Function,
@@ -159,7 +159,7 @@ class Fixer:
 
     def _exit_handler_fix(self) -> Fix | None:
         """Python cannot list its exit handlers, so the call must fit the kind of object that is kept."""
-        kept = self.holder.steps[0].text
+        kept = callback_part(self.holder) or ""
 
         def fits(call: ast.Call) -> bool:
             if ast.unparse(call.func) != "atexit.register" or not call.args:

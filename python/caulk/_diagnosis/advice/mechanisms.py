@@ -30,6 +30,16 @@ _FEW_HOOKS = 2
 _LEAST_VIEWED_BLOCK = 2048  # Below this, the rounding of blocks looks like a view.
 
 
+def callback_part(holder: Holder) -> str | None:
+    """The kind of callable that C code keeps, or `<tuple>` for its arguments."""
+    first, *rest = holder.steps + holder.tail
+    kept = first.text
+    # From Python 3.14, `atexit` has a list with a tuple of these for each handler.
+    if [step.text for step in (first, *rest[:2])] in (["<list>", "[*]", "[0]"], ["<list>", "[*]", "[1]"]):
+        kept = f"<{rest[1].value.rpartition('.')[2]}>"
+    return kept if holder.origin == "unnamed" and kept in _CALLBACK_PARTS else None
+
+
 def mechanism_of(holder: Holder, holding: Holding | None = None, *, is_growing: bool = False) -> Mechanism:
     steps = holder.steps + holder.tail
     names = [step.name for step in steps]
@@ -52,7 +62,7 @@ def mechanism_of(holder: Holder, holding: Holding | None = None, *, is_growing: 
         return "traceback"
     if holder.origin == "unnamed" and any("FunctionCtx" in step.owners for step in steps):
         return "ctx"
-    if holder.origin == "unnamed" and steps[0].text in _CALLBACK_PARTS:
+    if callback_part(holder):
         return "callback"
     if holding and names[-1] == "grad_fn":
         return "saved" if holding.saved > 512 * max(len(holding.blocks), 1) else "graph"

@@ -70,7 +70,8 @@ class Timeline:
         before, dropped, now = map(self._collections_by, (since - 1, since + 1, self.now))
         # A search in slices begins with the young, but a whole one comes to garbage last.
         may_be_missed = now[1] > before[1] or not self.window
-        return gc.isenabled() and may_be_missed and now[2] == dropped[2]
+        # A window can be a step or two, which is too short for that.
+        return gc.isenabled() and may_be_missed and now[2] - dropped[2] < (2 if self.window else 1)
 
     def _collections_by(self, epoch: int) -> tuple[int, ...]:
         return next((past for past in self._past if past.epoch >= epoch), self._past[-1]).collections

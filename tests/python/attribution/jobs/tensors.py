@@ -156,7 +156,6 @@ def pluggable():
     """Nothing but the two functions is given to torch. Sites start by themselves."""
     allocator = torch.cuda.CUDAPluggableAllocator(caulk.library_path(), "caulk_malloc", "caulk_free")
     torch.cuda.change_current_allocator(allocator)
-    torch.empty(1, device="cuda")
     follow("pluggable", MEMORY, torch.ones(1000, device="cuda"))  # at: pluggable
     results["first_refusal"] = refusal()
 

@@ -1,6 +1,7 @@
 """One pass with no epochs. Each step's cycle lives long enough to grow old before it is dropped."""
 
 import collections
+import gc
 import time
 
 import torch
@@ -16,7 +17,10 @@ class Episode:
 def main():
     model, optimizer = toy.network()
     x, recent = torch.randn(16, 32, device=DEVICE), collections.deque(maxlen=40)
-    for _ in range(500):
+    gc.set_threshold(700, 10, 10**6)  # The only full collection comes while every episode is in use.
+    for step in range(500):
+        if step == 30:
+            gc.collect()
         output = model(x)
         toy.learn(optimizer, output)
         recent.append(Episode(output.detach()))

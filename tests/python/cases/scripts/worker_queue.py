@@ -22,7 +22,9 @@ class Scans(Dataset):
 
 
 model, optimizer = toy.network()
-batches = DataLoader(Scans(), batch_size=8, num_workers=1, persistent_workers=True)
+batches = DataLoader(
+    Scans(), batch_size=8, num_workers=1, persistent_workers=True, multiprocessing_context="fork"
+)
 for _ in range(9):
     for x in batches:
         toy.learn(optimizer, model(x))
