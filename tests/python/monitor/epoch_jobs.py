@@ -407,7 +407,7 @@ def job_compiled_function():
 def job_no_modules():
     next(iter(loader(2)))  # A forked child only starts its clock at a sign of work.
     kept = []
-    for _ in repeat_until_reported(lambda report: '"verdict":"leak"' in report):
+    for _ in repeat_until_reported(lambda report: report.count('source":"time"') >= 7):
         kept.append(mebibytes(0.125))
 
 

@@ -31,7 +31,7 @@ STATE = """() => [
 ]"""
 
 
-@pytest.fixture(scope="module", params=["chromium", "firefox"])
+@pytest.fixture(scope="module", params=["chromium", pytest.param("firefox", marks=pytest.mark.soak)])
 def browser(request, program):
     with sync_playwright() as playwright:
         if request.param == "firefox":
