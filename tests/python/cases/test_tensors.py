@@ -1,5 +1,6 @@
 """The search among real tensors: it finds what graphs keep, and disturbs nothing."""
 
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ def test_no_subclass_and_no_mode_is_called(results):
     assert results["subclasses_and_modes"] == [{"spy": 1, "output": 1}, 0]
 
 
+@pytest.mark.skipif(version("torch").startswith(("2.8.", "2.9.")), reason="it hides what hooks have packed")
 def test_saved_tensors_are_found_without_unpacking_or_recomputing(results):
     found = {"plain.grad_fn": 1, "packed.grad_fn": 1, "recomputed.grad_fn": 1}
     assert results["saved_tensors"] == [found, 0]
