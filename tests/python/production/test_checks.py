@@ -32,7 +32,7 @@ WORDS = {
     "a_single_block_that_adds_to_a_list": ["1.00 MiB", "learner.history[*]", "did not repeat 5 times"],
     "a_leak_in_a_unittest": ["+1.00 MiB/run", "kept[*]"],
     "its_own_assertion_in_a_unittest": ["AssertionError: run 1"],
-    "a_brief_peak": ["OVER THE LIMIT  ", "at the peak, of 4.00 MiB", "5.00 MiB  test_suite.py:"],
+    "a_brief_peak": ["OVER THE LIMIT  ", "at the peak, of 4.00 MiB", "16.0 MiB  test_suite.py:"],
     "its_own_assertion": ["assert kept == []"],
     "a_positional_argument": ["only keywords", "caulk('2GiB')"],
     "a_misspelt_option": ["limit=None", "limt=..."],

@@ -115,7 +115,7 @@ class TestUnit(unittest.TestCase):
 @pytest.mark.caulk(limit="4 mb")
 def test_fails_on_a_brief_peak(learner):
     learner.step()
-    mebibytes(5)
+    mebibytes(16)  # More than a workspace of cuBLAS, which some versions of torch make for each call.
     learner.step()
 
 

@@ -2,6 +2,7 @@
 
 # harm: any_torch
 
+import sys
 import threading
 import time
 
@@ -22,7 +23,8 @@ def serve():
     """It is in mid-statement when the watch for stores begins."""
     while not stop.is_set():
         buffer = np.zeros(8)
-        buffer.resize(time.sleep(0.002) or 16)
+        # On Python 3.14, NumPy refuses such a call even without caulk.
+        buffer.resize(time.sleep(0.002) or 16, refcheck=sys.version_info < (3, 14))
     served.set()
 
 

@@ -15,7 +15,7 @@ def traced():
 
 tracemalloc.start()
 array = np.zeros(1000, np.uint8)
-array.resize(3000)
+array.resize(3000, refcheck=False)
 assert traced() == [3000], traced()
 del array
 assert traced() == []
