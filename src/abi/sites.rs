@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::c_char;
 
 use super::guard::{Question, guarded, json};
+use crate::cpython::heap::extensions;
 use crate::process::hooks;
 use crate::report;
 use crate::sampling;
@@ -63,6 +64,8 @@ pub extern "C" fn caulk_private_node_lines(numbers: Question) -> *mut c_char {
 /// Begins to sample native allocations, or goes on. Returns JSON: the survivors, or null if it cannot.
 #[unsafe(no_mangle)]
 pub extern "C" fn caulk_private_sampling_read() -> *mut c_char {
+    // A walk follows, which cannot do this with the GIL.
+    guarded((), extensions::list_libraries);
     json(|| sampling::read().ok())
 }
 

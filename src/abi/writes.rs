@@ -46,6 +46,7 @@ pub extern "C" fn caulk_private_settle() -> bool {
 #[unsafe(no_mangle)]
 pub extern "C" fn caulk_private_expect_termination() {
     guarded((), file::expect_termination);
+    guarded((), termination::prepare);
 }
 
 /// The caller keeps the GIL, so that Python code cannot be setting a handler meanwhile.

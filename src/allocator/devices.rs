@@ -152,22 +152,16 @@ pub fn capture_began(device: Device) {
 /// It soon stops waiting for a synchronise or a mapping, which may itself wait for a collective that this thread
 /// has yet to join. One that has lasted so long is past the point at which the driver looks for captures.
 pub fn capture_began_elsewhere(device: Device) {
-    let (memory, mut pauses) = (Memory::Cuda(device), 0..200);
-    let mut pause = || pauses.next().inspect(|_| thread::sleep(Duration::from_millis(5))).is_some();
-    let mut turn = TURNS[device.index()].try_lock();
-    while turn.is_err() && pause() {
-        turn = TURNS[device.index()].try_lock();
-    }
-    let mut account = accounts::lock_at_once(memory);
-    while account.is_placer_away() {
-        drop(account);
-        let is_patient = pause();
-        account = accounts::lock_at_once(memory);
-        if !is_patient {
-            break;
-        }
-    }
-    account.capture_began();
+    let memory = Memory::Cuda(device);
+    let _turn = within_a_second(|| TURNS[device.index()].try_lock().ok());
+    let at_home =
+        within_a_second(|| Some(accounts::lock_at_once(memory)).filter(|account| !account.is_placer_away()));
+    at_home.unwrap_or_else(|| accounts::lock_at_once(memory)).capture_began();
+}
+
+fn within_a_second<T>(mut attempt: impl FnMut() -> Option<T>) -> Option<T> {
+    let pause = || thread::sleep(Duration::from_millis(5));
+    (0..200).find_map(|_| attempt().ok_or_else(pause).ok())
 }
 
 pub fn capture_ended(device: Device) {

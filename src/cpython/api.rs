@@ -7,7 +7,8 @@ use std::{mem, slice};
 
 use once_cell::race::{OnceBox, OnceNonZeroUsize};
 
-use crate::process::{elf, linker};
+use crate::process::elf::{File, Lasting};
+use crate::process::linker;
 
 pub type Raw = *mut c_void;
 
@@ -82,6 +83,20 @@ api! {
 }
 
 impl Api {
+    /// The address and size of any symbol of the interpreter's. Only the first call takes a lock.
+    pub fn definition(&self, symbol: &CStr) -> Option<(NonNull<c_void>, usize)> {
+        static FILES: OnceBox<Lasting> = OnceBox::new();
+        // A program that embeds the interpreter has the copies of its data that are in use.
+        let is_chosen =
+            |file: &File| file.path.is_empty() || file.addresses.contains(&(self.new_function as usize));
+        // SAFETY: neither is ever unloaded.
+        FILES.get_or_init(|| Box::new(unsafe { Lasting::of(is_chosen) })).definition(symbol)
+    }
+
+    pub fn address_of(&self, symbol: &CStr) -> Option<NonNull<c_void>> {
+        Some(self.definition(symbol)?.0)
+    }
+
     /// None in a process with no CPython, as yet.
     pub fn get() -> Option<&'static Self> {
         static API: OnceBox<Api> = OnceBox::new();
@@ -98,7 +113,7 @@ impl Api {
     pub fn has_gil(&self) -> bool {
         static RUNNING: OnceNonZeroUsize = OnceNonZeroUsize::new();
         let names = [c"PyThreadState_GetUnchecked", c"_PyThreadState_UncheckedGet"];
-        let find = || names.into_iter().find_map(elf::address_of).map(NonNull::addr).ok_or(());
+        let find = || names.into_iter().find_map(|name| self.address_of(name)).map(NonNull::addr).ok_or(());
         RUNNING.get_or_try_init(find).is_ok_and(|running| {
             // SAFETY: both names have this signature, and need no GIL.
             let running = unsafe { mem::transmute::<NonZeroUsize, extern "C" fn() -> usize>(running) }();
@@ -151,7 +166,7 @@ impl Gil {
     pub(super) fn hide_from_tracers(&self) {
         type Enter = Option<extern "C" fn(usize)>;
         static ENTER: OnceBox<Enter> = OnceBox::new();
-        let find = || elf::address_of(c"PyThreadState_EnterTracing");
+        let find = || self.api.address_of(c"PyThreadState_EnterTracing");
         // SAFETY: this is its signature, and a missing function is null.
         let find = || Box::new(unsafe { mem::transmute::<Option<NonNull<c_void>>, Enter>(find()) });
         if let Some(enter) = ENTER.get_or_init(find) {

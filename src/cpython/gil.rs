@@ -13,7 +13,6 @@ use std::ptr;
 use std::time::{Duration, Instant};
 
 use super::api::Api;
-use crate::process::elf;
 
 /// The time that two calls in a row may need, in microseconds.
 const LEAST_INTERVAL: u64 = 1000;
@@ -68,8 +67,9 @@ impl Switching {
     /// # Safety
     /// This thread has the GIL, here and in every other call. `interval` is the interpreter's.
     pub unsafe fn find(interval: u64) -> Option<Self> {
-        let thread = Api::get()?.this_thread();
-        let (runtime, bytes) = elf::definition("", c"_PyRuntime")?;
+        let api = Api::get()?;
+        let thread = api.this_thread();
+        let (runtime, bytes) = api.definition(c"_PyRuntime")?;
         let offsets = (0..bytes.checked_sub(size_of::<State>())?).step_by(align_of::<State>());
         // SAFETY: each place is aligned and inside the symbol, and any bits are a valid number.
         let mut places =

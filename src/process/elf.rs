@@ -1,4 +1,7 @@
-//! Reads the tables of the files that are loaded, without the lock that `dlopen` and `dlsym` take.
+//! Reads the tables of the files that are loaded.
+//!
+//! Once the job runs, never list them with the GIL, nor call `dlsym` or `dlopen`. Each takes a lock of the loader's,
+//! whose holder may be waiting for the GIL: a library's constructor, or threadpoolctl's callback.
 
 use std::ffi::{CStr, CString, c_int, c_void};
 use std::ops::Range;
@@ -6,7 +9,6 @@ use std::ptr::NonNull;
 use std::slice;
 
 use libc::{Elf64_Rela, Elf64_Sym, dl_phdr_info};
-use once_cell::race::OnceBox;
 
 const DT_PLTRELSZ: usize = 2;
 const DT_STRTAB: usize = 5;
@@ -46,40 +48,29 @@ pub fn files() -> Vec<File> {
     found
 }
 
-/// The address and size of `symbol` in the first file that defines it, and whose name starts with `library`.
-///
-/// A thread that has the GIL looks symbols up here once the job runs. `dlsym` would wait for any library's
-/// constructor, which may be waiting for the GIL. Nothing keeps the file loaded.
-pub fn definition(library: &str, symbol: &CStr) -> Option<(NonNull<c_void>, usize)> {
-    let mut found = None;
-    each_object(&mut |object| {
-        if found.is_none() && object.file.is_called(library) {
-            found = object.definition(symbol);
-        }
-    });
-    found
-}
+/// Files that are never unloaded, in which a symbol can be looked up with no lock.
+#[derive(Default)]
+pub struct Lasting(Vec<Object<'static>>);
 
-/// As [`definition`], for a symbol that only the interpreter or one library has.
-pub fn address_of(symbol: &CStr) -> Option<NonNull<c_void>> {
-    Some(definition("", symbol)?.0)
-}
-
-/// A symbol of this very library, even if the process has another copy. Only the first call takes a lock.
-pub fn own(symbol: &CStr) -> Option<NonNull<c_void>> {
-    static OWN: OnceBox<Option<Object<'static>>> = OnceBox::new();
-    let find = || {
-        let mut found = None;
+impl Lasting {
+    /// # Safety
+    /// The chosen files are never unloaded.
+    pub unsafe fn of(is_chosen: impl Fn(&File) -> bool) -> Self {
+        let mut found = Vec::new();
         each_object(&mut |Object { file, base, dynamic }| {
-            if file.addresses.contains(&(own as *const ()).addr()) {
-                // SAFETY: this library is mapped for as long as its code runs.
+            if is_chosen(file) {
+                // SAFETY: as the caller promises.
                 let dynamic = unsafe { slice::from_raw_parts(dynamic.as_ptr(), dynamic.len()) };
-                found = Some(Object { file: file.clone(), base: *base, dynamic });
+                found.push(Object { file: file.clone(), base: *base, dynamic });
             }
         });
-        Box::new(found)
-    };
-    Some(OWN.get_or_init(find).as_ref()?.definition(symbol)?.0)
+        Self(found)
+    }
+
+    /// The address and size of the symbol in the first file that defines it.
+    pub fn definition(&self, symbol: &CStr) -> Option<(NonNull<c_void>, usize)> {
+        self.0.iter().find_map(|object| object.definition(symbol))
+    }
 }
 
 /// A file that stays mapped for `'a`.
@@ -218,19 +209,23 @@ mod tests {
     use super::*;
     use crate::process::linker::find;
 
+    fn address(library: &str, symbol: &CStr) -> Option<NonNull<c_void>> {
+        // SAFETY: the tests ask only about libraries that the program was linked with.
+        Some(unsafe { Lasting::of(|file| file.is_called(library)) }.definition(symbol)?.0)
+    }
+
     #[test]
     fn it_finds_what_the_loader_finds() {
         // `realpath` has an older version too.
         for symbol in [c"sigaction", c"kill", c"fclose", c"realpath", c"_IO_2_1_stderr_"] {
-            assert_eq!(definition("libc.so", symbol).map(|found| found.0), find(c"libc.so.6", symbol));
-            assert!(address_of(symbol).is_some());
+            assert_eq!(address("libc.so", symbol), Some(find(c"libc.so.6", symbol).unwrap()));
         }
     }
 
     #[test]
     fn it_finds_nothing_that_is_absent_elsewhere_or_chosen_at_run_time() {
-        assert_eq!(address_of(c"caulk_has_no_such_symbol"), None);
-        assert_eq!(definition("libgcc_s", c"kill"), None);
-        assert_eq!(definition("libc.so", c"strlen"), None);
+        assert_eq!(address("libc.so", c"caulk_has_no_such_symbol"), None);
+        assert_eq!(address("libgcc_s", c"kill"), None);
+        assert_eq!(address("libc.so", c"strlen"), None);
     }
 }

@@ -24,7 +24,7 @@ pub fn find(library: &CStr, symbol: &CStr) -> Option<NonNull<c_void>> {
     }
 }
 
-/// Looks `symbol` up in the global scope. As [`find`] does, it waits for the loader: see [`elf::definition`].
+/// Looks `symbol` up in the global scope. As [`find`] does, it waits for the loader: see [`elf`].
 pub fn find_global(symbol: &CStr) -> Option<NonNull<c_void>> {
     // SAFETY: the string is terminated.
     NonNull::new(unsafe { libc::dlsym(libc::RTLD_DEFAULT, symbol.as_ptr()) })

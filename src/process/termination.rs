@@ -16,9 +16,9 @@ use std::{fs, mem, process, ptr, thread};
 use libc::{SIG_DFL, SIGTERM, sighandler_t};
 
 use super::detour::detour;
+use super::files;
 use super::hooks::{self, Unhooked};
-use super::linker::Original;
-use super::{elf, files};
+use super::linker::{self, Original};
 
 type Sigaction = unsafe extern "C" fn(c_int, *const libc::sigaction, *mut libc::sigaction) -> c_int;
 type Kill = unsafe extern "C" fn(libc::pid_t, c_int) -> c_int;
@@ -43,6 +43,7 @@ static LISTENER: AtomicU32 = AtomicU32::new(0);
 static ORIGINALS: [Original<Sigaction>; 2] = [const { Original::new() }; 2];
 /// libc's `kill`, which its `killpg` calls too.
 static KILL: Original<Kill> = Original::new();
+static IS_PREPARED: AtomicBool = AtomicBool::new(false);
 static HAS_COME: AtomicBool = AtomicBool::new(false);
 static IS_WRITTEN: AtomicBool = AtomicBool::new(false);
 
@@ -64,10 +65,15 @@ fn set_words(words: Option<Box<LastWords>>) {
     }
 }
 
+/// Call it before [`listen`], and without the GIL, since it waits for the loader.
+pub fn prepare() {
+    // The first process of a container is not ended by the default action, but would be interrupted by a handler.
+    IS_PREPARED.store(process::id() != 1 && !WORDS.load(SeqCst).is_null() && redirect().is_ok(), SeqCst);
+}
+
 /// Stands in for the default action whenever the job has that, if there is a line to write.
 pub fn listen() {
-    // The first process of a container is not ended by that action, but would be interrupted by a handler.
-    if process::id() != 1 && !WORDS.load(SeqCst).is_null() && redirect().is_ok() {
+    if IS_PREPARED.load(SeqCst) {
         LISTENER.store(process::id(), SeqCst);
         replace(SIG_DFL, handler());
     }
@@ -83,10 +89,9 @@ pub fn stop_listening() {
 
 fn redirect() -> Result<(), Unhooked> {
     hooks::SIGTERM.install(|permit| {
-        let find = |library, symbol| elf::definition(library, symbol).map(|(address, _)| address);
-        let of_libc = find("libc.so.6", c"sigaction").ok_or(Unhooked::NotLoaded)?;
-        let of_libpthread = find("libpthread.so.0", c"sigaction");
-        let sender = find("libc.so.6", c"kill").ok_or(Unhooked::NotLoaded)?;
+        let of_libc = linker::find(c"libc.so.6", c"sigaction").ok_or(Unhooked::NotLoaded)?;
+        let of_libpthread = linker::find(c"libpthread.so.0", c"sigaction").filter(|&it| it != of_libc);
+        let sender = linker::find(c"libc.so.6", c"kill").ok_or(Unhooked::NotLoaded)?;
         // SAFETY: the types are those of signal.h, none has a loop, and jobs seldom call them.
         unsafe {
             detour(permit, sender, &KILL, kill)?;

@@ -1,4 +1,4 @@
-//! torch's thread-local state, for a thread of caulk's own.
+//! Does for the analysis, before it has the GIL, whatever in torch would wait for the dynamic loader.
 
 use std::ffi::CStr;
 use std::mem::transmute;
@@ -7,16 +7,17 @@ use std::num::NonZeroUsize;
 use once_cell::race::OnceBox;
 
 use super::progress::TRACING_STATE;
-use crate::process::elf;
+use super::sparse;
+use crate::process::linker;
 
-/// These read all of that state that an analysis uses. Each takes nothing, and returns in a register.
+/// These read all the thread-local state that an analysis uses. Each takes nothing, and returns in a register.
 const READERS: [&CStr; 2] = [TRACING_STATE, c"_ZN2at4impl22PythonTorchFunctionTLS18get_disabled_stateEv"];
 
-/// Call it before taking the GIL. A first use registers destructors, and so waits for any library's constructor,
-/// which may be waiting for the GIL.
+/// A thread's first use of such state registers destructors, which takes the loader's lock.
 pub fn prepare_thread() {
     static FOUND: OnceBox<[Option<NonZeroUsize>; 2]> = OnceBox::new();
-    let find = |symbol| Some(elf::definition("libtorch_cpu", symbol)?.0.addr());
+    sparse::classes();
+    let find = |symbol| Some(linker::find(c"libtorch_cpu.so", symbol)?.addr());
     for &reader in FOUND.get_or_init(|| Box::new(READERS.map(find))).iter().flatten() {
         // SAFETY: each can be called so, and torch is never unloaded.
         unsafe { transmute::<NonZeroUsize, extern "C" fn()>(reader)() };

@@ -14,7 +14,6 @@ use crate::cpython::api::Raw;
 use crate::cpython::layout::Direct;
 use crate::cpython::loops::EPOCH_LOOP;
 use crate::cpython::{self, exit, stores};
-use crate::process::elf;
 use crate::process::hooks::{self, Unhooked};
 use crate::process::linker::{self, Original};
 use crate::sites::{backward, modules};
@@ -90,10 +89,10 @@ pub fn hear_loop_ends() -> Result<(), Unhooked> {
     }
 
     hooks::LOOP_ENDS.install(|permit| {
-        let destructor = cpython::interpreter().ok_or(Unhooked::NotLoaded)?.layout.destructor;
-        let class = elf::address_of(c"PyRangeIter_Type").ok_or(Unhooked::NotLoaded)?;
+        let cpython::Interpreter { api, layout } = cpython::interpreter().ok_or(Unhooked::NotLoaded)?;
+        let class = api.address_of(c"PyRangeIter_Type").ok_or(Unhooked::NotLoaded)?;
         // SAFETY: the layout was checked, and so this is the type's `tp_dealloc`.
-        unsafe { linker::wrap(permit, class.byte_add(destructor).cast().as_ptr(), &ORIGINAL, destroy) }
+        unsafe { linker::wrap(permit, class.byte_add(layout.destructor).cast().as_ptr(), &ORIGINAL, destroy) }
     })
 }
 

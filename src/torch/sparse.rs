@@ -6,7 +6,7 @@ use std::ffi::CStr;
 use std::sync::OnceLock;
 
 use crate::cpython::layout::{Careful, Memory};
-use crate::process::elf;
+use crate::process::linker;
 
 /// A `TensorImpl` has its storage here, and a `StorageImpl` its data: after a virtual table and the counts.
 const FIRST_FIELD: usize = 16;
@@ -26,13 +26,18 @@ pub fn is_uncoalesced(tensor: usize) -> bool {
         .is_some_and(|(offset, found)| found.len() == 2 && Careful.read(tensor + offset + 16) == Some([0]))
 }
 
-/// The dense tensors that a sparse one consists of, and the offset of the first.
-fn members(tensor: usize) -> Option<(usize, Vec<usize>)> {
+/// The virtual tables of a dense tensor, and of the two layouts.
+pub(super) fn classes() -> [Option<usize>; 3] {
     static CLASSES: OnceLock<[Option<usize>; 3]> = OnceLock::new();
-    let [dense, coordinates, compressed] = *CLASSES.get_or_init(|| {
+    *CLASSES.get_or_init(|| {
         [c"_ZTVN3c1010TensorImplE", c"_ZTVN2at16SparseTensorImplE", c"_ZTVN2at19SparseCsrTensorImplE"]
             .map(virtual_table)
-    });
+    })
+}
+
+/// The dense tensors that a sparse one consists of, and the offset of the first.
+fn members(tensor: usize) -> Option<(usize, Vec<usize>)> {
+    let [dense, coordinates, compressed] = classes();
     let count = match Some(word(tensor)?) {
         class if class == coordinates => 2,
         class if class == compressed => 3,
@@ -50,5 +55,5 @@ fn word(address: usize) -> Option<usize> {
 
 /// As objects point at it: past the offset to the top, and the type's description.
 fn virtual_table(symbol: &CStr) -> Option<usize> {
-    elf::address_of(symbol).map(|table| table.addr().get() + 16)
+    linker::find(c"libtorch_cpu.so", symbol).map(|table| table.addr().get() + 16)
 }

@@ -118,13 +118,18 @@ pub fn exit_at_any_panic() {
 pub fn capture(queue: Queue, mode: u32, meanwhile: impl FnOnce()) {
     let device = Device::new(queue.device).unwrap();
     in_library(|| devices::capture_began(device));
+    capture_unannounced(queue, mode, meanwhile);
+    in_library(|| devices::capture_ended(device));
+}
+
+/// As another library does it, so that only the driver tells of it.
+pub fn capture_unannounced(queue: Queue, mode: u32, meanwhile: impl FnOnce()) {
     assert_eq!(gpu::cuStreamBeginCapture_v2(queue.stream, mode), 0);
     queue.launch();
     meanwhile();
     let mut graph = 0;
     assert_eq!(gpu::cuStreamEndCapture(queue.stream, &mut graph), 0, "a graph capture was broken");
     gpu::cuGraphDestroy(graph);
-    in_library(|| devices::capture_ended(device));
 }
 
 /// Once every block is freed and the cache is emptied, the driver must have it all back.

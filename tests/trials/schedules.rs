@@ -255,7 +255,8 @@ fn a_spill_races_a_free_and_a_beat() {
 fn a_capture_races_a_wait() {
     allocate(LARGE, 0).free();
     // A request that needs a wait is refused during a capture.
-    race(|| capture(2), || Block::allocate(LARGE, QUEUES[1])).into_iter().for_each(Block::free);
+    let capture = || block::capture_unannounced(QUEUES[2], GLOBAL_CAPTURE, thread::yield_now);
+    race(capture, || Block::allocate(LARGE, QUEUES[1])).into_iter().for_each(Block::free);
 }
 
 fn a_request_races_a_trim() {

@@ -49,7 +49,9 @@ class Tensors:
         in_backward = any(frame.f_code.co_name == "_engine_run_backward" for frame in frames)
         self.are_still = not (self.may_change or in_backward)
         saved = getattr(getattr(self._native, "_autograd", None), "SavedTensor", _Absent)
-        self.classes: list[type] = [self._tensor, self._array, saved if self.are_still else _Absent]
+        # Before torch 2.10 one that the job has kept may outlive its node, and point to freed memory.
+        is_readable = self.are_still and hasattr(saved, "data")
+        self.classes: list[type] = [self._tensor, self._array, saved if is_readable else _Absent]
         self._undefined = 0  # The one `TensorImpl` of every undefined tensor, once it has been met.
 
     def plainly(self) -> AbstractContextManager[object]:

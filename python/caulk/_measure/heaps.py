@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from caulk._holders import objects
-from caulk._native.library import address_of
 
 _PYTHON_TOTAL = re.compile(rb"# bytes in allocated blocks\s*=\s*([\d,]+)")
 _MALLOC_TOTAL = re.compile(rb'<(?:total|system) type="(\w+)"(?: count="\d+")? size="(\d+)"')
@@ -31,6 +30,23 @@ class _Mallinfo2(ctypes.Structure):
     )
 
 
+def _function(name: str, result: Any, *arguments: Any) -> Callable[..., Any] | None:
+    """A function of this process, called with the GIL held."""
+    try:
+        return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
+    except AttributeError:
+        return None
+
+
+# They are looked up now, since waiting for the loader can deadlock once the job runs.
+_mallinfo2 = _function("mallinfo2", _Mallinfo2)
+_malloc_info = _function("malloc_info", ctypes.c_int, ctypes.c_int, ctypes.c_void_p)
+_dump = _function("_PyObject_DebugMallocStats", ctypes.c_int, ctypes.c_void_p)
+_open_stream = _function("open_memstream", ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
+_close_stream = _function("fclose", ctypes.c_int, ctypes.c_void_p)
+_free = _function("free", None, ctypes.c_void_p)
+
+
 def malloc_heap() -> MallocHeap | None:
     """None where malloc cannot tell. It walks the free lists, so a fragmented heap makes it slow."""
     heap = by_mallinfo2() or by_malloc_info()
@@ -38,19 +54,17 @@ def malloc_heap() -> MallocHeap | None:
 
 
 def by_mallinfo2() -> MallocHeap | None:
-    mallinfo2 = _function("mallinfo2", _Mallinfo2)
-    if mallinfo2 is None:
+    if _mallinfo2 is None:
         return None
-    figures = mallinfo2()
+    figures = _mallinfo2()
     return MallocHeap(figures.uordblks + figures.hblkhd, figures.fordblks)
 
 
 def by_malloc_info() -> MallocHeap | None:
     """The slower way, for glibc before 2.33."""
-    malloc_info = _function("malloc_info", ctypes.c_int, ctypes.c_int, ctypes.c_void_p)
-    if malloc_info is None:
+    if _malloc_info is None:
         return None
-    text = _printed(functools.partial(malloc_info, 0)).rpartition(b"</heap>")[2]
+    text = _printed(functools.partial(_malloc_info, 0)).rpartition(b"</heap>")[2]
     totals = {name: int(size) for name, size in _MALLOC_TOTAL.findall(text)}
     if b"current" not in totals:
         return None
@@ -60,8 +74,7 @@ def by_malloc_info() -> MallocHeap | None:
 
 def python_heap() -> int | None:
     """Bytes in Python's small objects, or None if they come from another allocator than its own."""
-    dump = _function("_PyObject_DebugMallocStats", ctypes.c_int, ctypes.c_void_p)
-    match = _PYTHON_TOTAL.search(_printed(dump)) if dump else None
+    match = _PYTHON_TOTAL.search(_printed(_dump)) if _dump else None
     return int(match[1].replace(b",", b"")) if match else None
 
 
@@ -75,25 +88,15 @@ def arrow_heap() -> int:
 
 def _printed(print_to: Callable[[int], object]) -> bytes:
     """What a C function prints to the `FILE *` that it is given."""
-    open_stream = _function("open_memstream", ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
-    close_stream = _function("fclose", ctypes.c_int, ctypes.c_void_p)
-    free = _function("free", None, ctypes.c_void_p)
-    assert open_stream and close_stream and free
+    assert _open_stream and _close_stream and _free
     text, length = ctypes.c_void_p(), ctypes.c_size_t()
-    stream = open_stream(ctypes.byref(text), ctypes.byref(length))
+    stream = _open_stream(ctypes.byref(text), ctypes.byref(length))
     if not stream:
         return b""
     try:
         print_to(stream)
     finally:
-        close_stream(stream)
+        _close_stream(stream)
         printed = ctypes.string_at(text, length.value) if text else b""
-        free(text)
+        _free(text)
     return printed
-
-
-@functools.cache
-def _function(name: str, result: Any, *arguments: Any) -> Callable[..., Any] | None:
-    """A function of this process, called with the GIL held."""
-    address = address_of(name)
-    return None if address is None else ctypes.PYFUNCTYPE(result, *arguments)(address)

@@ -37,13 +37,9 @@ def _finder() -> Callable[[bytes], int | None]:
     return ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)(("caulk_private_find", load()))
 
 
-def address_of(name: str) -> int | None:
-    """Of any function in the process. ctypes would wait for the loader with the GIL, which can deadlock."""
-    return _finder()(name.encode())
-
-
 def _export(name: str) -> int:
-    if (address := address_of(name)) is None:
+    """ctypes would wait for the loader with the GIL, which can deadlock."""
+    if (address := _finder()(name.encode())) is None:
         raise AttributeError(f"libcaulk.so has no {name}")
     return address
 

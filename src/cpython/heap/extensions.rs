@@ -7,11 +7,20 @@ use std::ops::Range;
 use super::Object;
 use crate::cpython::layout::object::{TYPE_BASE, TYPE_CALL, TYPE_DESTRUCTOR, TYPE_NAME};
 use crate::process::elf;
+use crate::process::fork::ForkLock;
 
 /// What these define is small, or is counted otherwise, and a job has very many.
 const KNOWN_FILES: [&str; 2] = ["/lib-dynload/", "/numpy/"];
 /// The same. pybind11's classes share one destructor, so torch's cannot be told by their file.
 const KNOWN_CLASSES: [&str; 3] = ["torch.", "pybind11_detail", "pybind11_builtins.pybind11_detail"];
+
+static FILES: ForkLock<Vec<elf::File>> = ForkLock::new();
+
+/// Call it without the GIL, before a walk that looks for extensions' objects.
+pub fn list_libraries() {
+    let files = elf::files();
+    *FILES.lock() = files;
+}
 
 /// The addresses of the libraries, in order.
 pub struct Extensions(Vec<Range<usize>>);
@@ -21,13 +30,13 @@ impl Extensions {
     pub fn loaded(plain: Object<'_>) -> Self {
         // caulk wraps the destructor of code objects.
         let others = [destructor(plain.class()), (destructor as *const ()).addr()];
-        let is_extension = |file: &elf::File| {
+        let is_extension = |file: &&elf::File| {
             let path = file.path.to_string_lossy();
             !others.iter().any(|address| file.addresses.contains(address))
                 && !KNOWN_FILES.iter().any(|part| path.contains(part))
         };
         let mut ranges: Vec<_> =
-            elf::files().into_iter().filter(is_extension).map(|file| file.addresses).collect();
+            FILES.lock().iter().filter(is_extension).map(|file| file.addresses.clone()).collect();
         ranges.sort_unstable_by_key(|range| range.start);
         Self(ranges)
     }

@@ -9,7 +9,7 @@
 pub mod arguments;
 mod arrays;
 mod collector;
-mod extensions;
+pub mod extensions;
 mod frames;
 mod marks;
 mod object;

@@ -16,7 +16,6 @@ use crate::cpython::gil::Switches;
 use crate::cpython::layout::{Direct, Memory, Tracing, object};
 use crate::cpython::threads::is_analysing;
 use crate::cpython::{self, Interpreter};
-use crate::process::elf;
 use crate::process::hooks;
 
 type Tracer = extern "C" fn(Raw, Raw, c_int, Raw) -> c_int;
@@ -67,7 +66,7 @@ impl Slots {
     fn find() -> Option<Self> {
         let interpreter = cpython::interpreter()?;
         let layout = interpreter.layout.tracing?;
-        let find = |name: &CStr| elf::address_of(name);
+        let find = |name: &CStr| interpreter.api.address_of(name);
         // SAFETY: each signature is the one that CPython's headers declare, with addresses for pointers.
         unsafe {
             let follow = |name| find(name).map(|found| transmute::<NonNull<_>, Follow>(found));

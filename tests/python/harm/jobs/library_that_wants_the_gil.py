@@ -1,9 +1,10 @@
-"""A thread keeps loading a library whose constructor wants the GIL, while others train, leak and fork."""
+"""A thread keeps a lock of the loader's while it waits for the GIL, and others train, leak and fork."""
 
 import ctypes
 import os
 import subprocess
 import threading
+import time
 
 import torch
 
@@ -21,6 +22,14 @@ __attribute__((constructor)) static void start() {
 def load_and_unload():
     while not stop.wait(0.001):
         close(ctypes.c_void_p(load(b"./slow.so", os.RTLD_NOW)))
+        iterate(visit_slowly, None)
+
+
+@ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p)
+def visit_slowly(*_):
+    """As threadpoolctl does, for scikit-learn."""
+    time.sleep(0.02)
+    return 1
 
 
 def fork():
@@ -39,7 +48,7 @@ subprocess.run(
     ["g++", "-shared", "-fPIC", "-o", "slow.so", "-xc++", "-"], input=SOURCE, text=True, check=True
 )
 libc, stop, kept, statuses = ctypes.CDLL(None), threading.Event(), [], []
-load, close = libc.dlopen, libc.dlclose
+load, close, iterate = libc.dlopen, libc.dlclose, libc.dl_iterate_phdr
 load.restype = ctypes.c_void_p
 model, loader = torch.nn.Linear(16, 16), torch.utils.data.DataLoader(torch.ones(16, 16), batch_size=4)
 optimizer = torch.optim.SGD(model.parameters(), 0.1)
