@@ -204,7 +204,7 @@ class EpochFinder:
             schedule.advance(spans.ticks(), spans.seconds(), ticker)
             self._timer = _Timer(self._progress())
             self._report(spans.end_window(source, self._patience.doubt(source)))
-        return max(schedule.length - spans.ticks(), 1 if schedule.has_begun else 1 + spans.ticks() // 8)
+        return schedule.ticks_to_wait(spans.ticks())
 
     def _progress(self) -> tuple[int, int]:
         """It stands still only in a job that is left to the clock."""

@@ -47,6 +47,13 @@ class Schedule:
         is_aligned = self._last_ticker in (None, ticker)
         return ticks >= self.length + (0 if is_aligned else max(self.length, _ALIGNMENT_TICKS))
 
+    def ticks_to_wait(self, ticks: int) -> float:
+        """Until the next look. Each one parks the job, and the awaited optimizer may be gone for good."""
+        if not self.has_begun:
+            return max(self.length - ticks, 1 + ticks // 8)
+        overdue = ticks - self.length
+        return max(-overdue, 1 if overdue < 2 * _ALIGNMENT_TICKS else overdue // 4)
+
     def advance(self, length: float, seconds: float, ticker: int | None = None) -> None:
         if not self.has_begun:
             self.length, self.has_begun = length, True  # The first window may have been held up.

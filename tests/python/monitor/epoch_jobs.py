@@ -388,6 +388,18 @@ def job_two_models():
             model(torch.ones(4))
 
 
+def job_optimizers_come_and_go():
+    from caulk._epochs.finder import EpochFinder
+
+    stepped, heard, weight, used = EpochFinder.stepped, [], torch.ones(1, requires_grad=True), []
+    EpochFinder.stepped = lambda *arguments: (heard.append(1), stepped(*arguments))[1]
+    for _ in range(100):
+        used.append(torch.optim.SGD([weight], 0.1))  # So that none has the address of an earlier one.
+        for _ in range(200):
+            used[-1].step()
+    return len(heard)
+
+
 def job_compiled_module():
     model, kept = torch.compile(torch.nn.Linear(4, 4), backend="eager"), []
     for _ in repeat_until_reported(lambda report: '"leak"' in report):

@@ -116,6 +116,12 @@ def test_compiled_inference_gets_windows_and_a_verdict(jobs, name, source):
     assert jobs[name].findings("leak")[0]["holder"] == "kept[*]"
 
 
+def test_a_window_that_awaits_a_bygone_optimizer_does_not_park_every_step(jobs):
+    job = jobs["optimizers_come_and_go"]
+    assert len(job.spans) > 8
+    assert job.result < 20_000 / 10
+
+
 def test_a_job_without_models_gets_windows_of_time(jobs):
     job = jobs["no_modules"]
     assert {source for source, _, _ in shape(job)} == {"time"}
