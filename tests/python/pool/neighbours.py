@@ -143,6 +143,13 @@ def a_capture_at_every_step():
     return reserved
 
 
+def reserved_beside_other_blocks():
+    """The MiB reserved, and those of new blocks that would take any idle page."""
+    torch.cuda.synchronize()
+    others = [block(32 * MIB) for _ in range(8)]
+    return [torch.cuda.memory_reserved() // MIB, len(others) * 32]
+
+
 @situation
 def tensors_in_a_foreign_graph():
     caulk.install()
@@ -154,9 +161,7 @@ def tensors_in_a_foreign_graph():
     del earlier
     for address in addresses:
         assert not driver.cuMemsetD8_v2(ctypes.c_uint64(address), 7, ctypes.c_size_t(1))
-    torch.cuda.synchronize()
-    others = [block(32 * MIB) for _ in range(8)]
-    return [torch.cuda.memory_reserved() // MIB, len(others) * 32]
+    return reserved_beside_other_blocks()
 
 
 @situation
@@ -170,9 +175,7 @@ def a_workspace_on_a_stream_that_joins():
         workspace.zero_()
         origin.wait_stream(branch)
     del workspace
-    torch.cuda.synchronize()
-    others = [block(32 * MIB) for _ in range(8)]
-    return [torch.cuda.memory_reserved() // MIB, len(others) * 32]
+    return reserved_beside_other_blocks()
 
 
 @situation
