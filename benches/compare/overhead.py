@@ -49,7 +49,8 @@ def empty() -> Figures:
 
 
 def training() -> Figures:
-    return compare("training", False, MODES)
+    # glibc locks nothing until a second thread has existed, and caulk needs one.
+    return compare("training", False, {**MODES, "threaded": {"SECOND_THREAD": "1"}})
 
 
 def tiny() -> Figures:

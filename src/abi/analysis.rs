@@ -1,6 +1,7 @@
 //! Parking and the analysis's thread, for `caulk._native.parking`.
 
 use std::ffi::{c_char, c_int};
+use std::ptr;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
@@ -9,6 +10,7 @@ use crate::allocator::epochs;
 use crate::analysis::parking::{self, Arrival, Cause};
 use crate::analysis::ticks::{CALLS, ITERATIONS, STEPS, Ticks};
 use crate::analysis::{self, watcher};
+use crate::cpython::api::{Api, Method, Raw};
 use crate::cpython::loops::{EPOCH_LOOP, Loop};
 use crate::cpython::threads::{Analyser, Callback};
 use crate::cpython::{self, stores, threads};
@@ -85,14 +87,30 @@ pub extern "C" fn caulk_private_mark() {
     guarded((), || progress::park(Cause::Mark, 0, true));
 }
 
+/// Makes the built-in function that is called with an optimizer after its step. Through ctypes, that took 5 µs.
+///
 /// # Safety
 /// This thread has the GIL.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn caulk_private_stepped(optimizer: u64) {
-    // SAFETY: as the caller promises.
-    guarded((), || unsafe { stores::stepped() });
-    // SAFETY: as above.
-    guarded((), || unsafe { progress::stepped(optimizer) });
+pub unsafe extern "C" fn caulk_private_step_function() -> Raw {
+    extern "C" fn stepped(_: Raw, optimizer: Raw) -> Raw {
+        // SAFETY: the interpreter calls this with the GIL held.
+        unsafe {
+            guarded((), || stores::stepped());
+            guarded((), || progress::stepped(optimizer.addr() as u64));
+            Api::get().map_or(ptr::null_mut(), |api| (api.new_bool)(1))
+        }
+    }
+    const ONE_ARGUMENT: c_int = 8;
+    const STEPPED: &Method = &Method {
+        name: c"caulk_stepped".as_ptr(),
+        function: stepped,
+        flags: ONE_ARGUMENT,
+        documentation: ptr::null(),
+    };
+    // SAFETY: as the caller promises, and the definition lives for ever.
+    let make = |api: &Api| unsafe { (api.new_function)(STEPPED, ptr::null_mut(), ptr::null_mut()) };
+    guarded(None, Api::get).map_or(ptr::null_mut(), make)
 }
 
 #[unsafe(no_mangle)]

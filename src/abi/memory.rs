@@ -67,7 +67,7 @@ extern "C-unwind" fn malloc_for(size: u64, device: c_int, stream: u64, caller: u
 
 /// torch would take a null pointer for success, so where it is loaded a failure is thrown.
 #[cold]
-fn fail(class: Result<ErrorClass, Unsupported>, text: &str) -> *mut c_void {
+fn fail(class: Result<&ErrorClass, Unsupported>, text: &str) -> *mut c_void {
     if let Ok(class) = class {
         class.throw(text);
     }

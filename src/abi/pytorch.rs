@@ -5,6 +5,7 @@ use std::ffi::{CStr, c_char, c_int};
 
 use super::guard::{guarded, json};
 use crate::allocator::{accounts, devices, usage};
+use crate::driver::cuda::Context;
 use crate::torch::{pluggable, watch};
 use crate::trace::record;
 use crate::types::{Address, Device, Memory, SiteId, Stream};
@@ -36,6 +37,15 @@ pub unsafe extern "C" fn caulk_private_pass_through(reason: *const c_char) {
 #[unsafe(no_mangle)]
 pub extern "C" fn caulk_private_segments() -> *mut c_char {
     json(|| Device::all().map(|device| (device, usage::segments(device))).collect::<BTreeMap<_, _>>())
+}
+
+/// Returns JSON: a device's free and total bytes, or null. It gives the process a context there, if it has none.
+#[unsafe(no_mangle)]
+pub extern "C" fn caulk_private_device_memory(device: c_int) -> *mut c_char {
+    json(|| {
+        let memory = Context::of(Device::new(device)?).and_then(Context::memory).ok()?;
+        Some([memory.free, memory.total])
+    })
 }
 
 /// Returns JSON: the recorded events by device, and their limit.

@@ -5,7 +5,7 @@ use std::ffi::c_char;
 
 use super::guard::{Question, guarded, json};
 use crate::cpython::heap::extensions;
-use crate::process::hooks;
+use crate::process::{elf, hooks};
 use crate::report;
 use crate::sampling;
 use crate::sites::{self, backward};
@@ -64,14 +64,18 @@ pub extern "C" fn caulk_private_node_lines(numbers: Question) -> *mut c_char {
 /// Begins to sample native allocations, or goes on. Returns JSON: the survivors, or null if it cannot.
 #[unsafe(no_mangle)]
 pub extern "C" fn caulk_private_sampling_read() -> *mut c_char {
-    // A walk follows, which cannot do this with the GIL.
-    guarded((), extensions::list_libraries);
-    json(|| sampling::read().ok())
+    json(|| {
+        let files = elf::can_be_listed().then(elf::files)?;
+        let reading = sampling::read(&files).ok();
+        // A walk follows, which cannot list them with the GIL.
+        extensions::note_libraries(files);
+        reading
+    })
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn caulk_private_sampling_stop() {
-    guarded((), sampling::stop);
+    guarded(None, || elf::can_be_listed().then(sampling::stop));
 }
 
 /// Whether the tensor with this `_cdata` is sparse, and may have an index many times.

@@ -263,11 +263,11 @@ impl Rounds {
             if round.is_some() && high as f64 > NEW_HIGH * followed.told_high as f64 {
                 (followed.told_high, is_news) = (high, true);
             }
-            if let Some((round, page)) = round.clone().zip(pages.remove(&memory))
+            if let Some((round, page)) = round.as_ref().zip(pages.remove(&memory))
                 && !round.has_failed
                 && (round.kind.0 != 0 || round.has_backward)
             {
-                followed.keep(Written { round, page: Arc::new(page) });
+                followed.keep(Written { round: round.clone(), page: Arc::new(page) });
             }
         }
         // A job that catches the error tries again with less, which is then worth writing down.

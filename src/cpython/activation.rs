@@ -38,8 +38,7 @@ pub fn start(gil: &Gil) -> Result<&'static Interpreter, Refusal> {
     let is_free_threaded = sys.attribute(c"abiflags").is_some_and(|flags| flags.text().contains('t'));
     let layout =
         Layout::of_version(major, minor, is_free_threaded).ok_or(Refusal::UnknownVersion(major, minor))?;
-    // The first lookup takes a lock, for which it is not safe to wait once the job runs.
-    gil.api.has_gil();
+    gil.api.files();
     let interpreter = Interpreter { api: gil.api, layout };
     check_layout(&interpreter, &sys).ok_or(Refusal::Mismatch(major, minor))?;
     stop_at_exit(gil)?;

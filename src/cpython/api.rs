@@ -1,11 +1,10 @@
 //! The functions of CPython's C interface that are used, found at run time.
 
 use std::ffi::{CStr, c_char, c_int, c_long, c_void};
-use std::num::NonZeroUsize;
 use std::ptr::{self, NonNull};
 use std::{mem, slice};
 
-use once_cell::race::{OnceBox, OnceNonZeroUsize};
+use once_cell::race::OnceBox;
 
 use crate::process::elf::{File, Lasting};
 use crate::process::linker;
@@ -22,14 +21,17 @@ pub struct Method {
 }
 
 macro_rules! api {
-    ($($field:ident = $symbol:literal: $signature:ty;)*) => {
+    ($($field:ident = $($symbol:literal)|+: $signature:ty;)*) => {
         pub struct Api { $(pub $field: $signature,)* }
 
         impl Api {
             fn find() -> Option<Self> {
                 Some(Self { $(
-                    // SAFETY: each signature is the one that CPython's headers declare.
-                    $field: unsafe { mem::transmute::<NonNull<c_void>, $signature>(linker::find_global($symbol)?) },
+                    $field: {
+                        let found = [$($symbol),+].into_iter().find_map(linker::find_global)?;
+                        // SAFETY: each signature is the one that CPython's headers declare.
+                        unsafe { mem::transmute::<NonNull<c_void>, $signature>(found) }
+                    },
                 )* })
             }
         }
@@ -40,6 +42,7 @@ api! {
     // These need no GIL, given valid arguments.
     is_initialized = c"Py_IsInitialized": extern "C" fn() -> c_int;
     this_thread_state = c"PyGILState_GetThisThreadState": extern "C" fn() -> Raw;
+    running_thread_state = c"PyThreadState_GetUnchecked" | c"_PyThreadState_UncheckedGet": extern "C" fn() -> Raw;
     add_pending_call = c"Py_AddPendingCall": extern "C" fn(extern "C" fn(Raw) -> c_int, usize) -> c_int;
     text_length = c"PyUnicode_GetLength": unsafe extern "C" fn(Raw) -> isize;
     text_character = c"PyUnicode_ReadChar": unsafe extern "C" fn(Raw, isize) -> u32;
@@ -83,18 +86,19 @@ api! {
 }
 
 impl Api {
-    /// The address and size of any symbol of the interpreter's. Only the first call takes a lock.
-    pub fn definition(&self, symbol: &CStr) -> Option<(NonNull<c_void>, usize)> {
+    /// The files that hold the interpreter. The first call takes a lock, so make it before the job runs.
+    pub fn files(&self) -> &'static Lasting {
         static FILES: OnceBox<Lasting> = OnceBox::new();
-        // A program that embeds the interpreter has the copies of its data that are in use.
+        // A program that embeds the interpreter has the copies of its data that are in use. It may also publish a stub
+        // as a function's address, but only if it takes that address itself.
         let is_chosen =
-            |file: &File| file.path.is_empty() || file.addresses.contains(&(self.new_function as usize));
+            |file: &File| file.path.is_empty() || file.addresses.contains(&(self.text_character as usize));
         // SAFETY: neither is ever unloaded.
-        FILES.get_or_init(|| Box::new(unsafe { Lasting::of(is_chosen) })).definition(symbol)
+        FILES.get_or_init(|| Box::new(unsafe { Lasting::of(is_chosen) }))
     }
 
     pub fn address_of(&self, symbol: &CStr) -> Option<NonNull<c_void>> {
-        Some(self.definition(symbol)?.0)
+        Some(self.files().definition(symbol)?.0)
     }
 
     /// None in a process with no CPython, as yet.
@@ -111,14 +115,8 @@ impl Api {
 
     /// `PyGILState_Check` would say yes to every thread once the process has had a second interpreter.
     pub fn has_gil(&self) -> bool {
-        static RUNNING: OnceNonZeroUsize = OnceNonZeroUsize::new();
-        let names = [c"PyThreadState_GetUnchecked", c"_PyThreadState_UncheckedGet"];
-        let find = || names.into_iter().find_map(|name| self.address_of(name)).map(NonNull::addr).ok_or(());
-        RUNNING.get_or_try_init(find).is_ok_and(|running| {
-            // SAFETY: both names have this signature, and need no GIL.
-            let running = unsafe { mem::transmute::<NonZeroUsize, extern "C" fn() -> usize>(running) }();
-            running != 0 && running == self.this_thread()
-        })
+        let running = (self.running_thread_state)().addr();
+        running != 0 && running == self.this_thread()
     }
 
     /// # Safety

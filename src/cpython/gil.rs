@@ -69,7 +69,7 @@ impl Switching {
     pub unsafe fn find(interval: u64) -> Option<Self> {
         let api = Api::get()?;
         let thread = api.this_thread();
-        let (runtime, bytes) = api.definition(c"_PyRuntime")?;
+        let (runtime, bytes) = api.files().definition(c"_PyRuntime")?;
         let offsets = (0..bytes.checked_sub(size_of::<State>())?).step_by(align_of::<State>());
         // SAFETY: each place is aligned and inside the symbol, and any bits are a valid number.
         let mut places =

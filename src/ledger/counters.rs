@@ -78,7 +78,7 @@ impl Statement {
 }
 
 impl Ledger {
-    #[inline]
+    #[inline(always)]
     pub fn allocated(&mut self, site: SiteId, bytes: u64) -> Birth {
         let index = site.0 as usize;
         if index >= self.sites.len() {

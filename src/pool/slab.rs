@@ -56,7 +56,7 @@ impl<T> Default for Slab<T> {
 }
 
 impl<T> Slab<T> {
-    #[inline]
+    #[inline(always)]
     pub fn insert(&mut self, value: T) -> Id<T> {
         if let Some(id) = self.vacant.pop() {
             self[id] = value;

@@ -4,8 +4,6 @@
 //! Large blocks are therefore placed a second time, on paper, but only while the pool is paying rent. Each such
 //! run starts with the live blocks packed tight, so the figure errs on the low side.
 
-use hashbrown::HashMap;
-
 use super::Pool;
 use super::arenas::{ArenaId, Class};
 use super::holes::Holes;
@@ -22,7 +20,7 @@ const ENDLESS: u64 = 1 << 56;
 pub struct Yardstick {
     run: Option<Box<Run>>,
     /// The furthest that each arena's large blocks have reached, by its index, and the sum of those.
-    reach: HashMap<usize, u64>,
+    reach: Vec<u64>,
     large: u64,
     /// Small blocks are too many to follow, and their own addresses stand in.
     small: u64,
@@ -31,9 +29,9 @@ pub struct Yardstick {
 #[derive(Default)]
 struct Run {
     spans: Spans,
-    holes: HashMap<usize, Holes>,
+    holes: Vec<Option<Holes>>,
     /// By the index of the pool's own span.
-    blocks: HashMap<usize, SpanId>,
+    blocks: Vec<Option<SpanId>>,
     patience: u32,
 }
 
@@ -49,21 +47,21 @@ impl Yardstick {
 
     /// How many blocks the present run has.
     pub fn followed(&self) -> Option<usize> {
-        self.run.as_ref().map(|run| run.blocks.len())
+        self.run.as_ref().map(|run| run.blocks.iter().flatten().count())
     }
 
     #[inline(never)]
     pub fn placed(&mut self, id: SpanId, block: &Span, range: &Range) {
         let Some(Run { spans, holes, blocks, .. }) = self.run.as_deref_mut() else { return };
-        let holes = holes.entry(range.arena.index()).or_insert_with(|| {
+        let holes = entry(holes, range.arena.index()).get_or_insert_with(|| {
             let mut holes = Holes::default();
             spans.add_range(&mut holes, block.range, 0, ENDLESS);
             holes
         });
         let hole = holes.best_fit(spans, block.size).expect("the range is endless");
         let twin = spans.carve(holes, hole, spans[hole].start, block.size);
-        blocks.insert(id.index(), twin);
-        let reach = self.reach.entry(range.arena.index()).or_default();
+        *entry(blocks, id.index()) = Some(twin);
+        let reach = entry(&mut self.reach, range.arena.index());
         let further = spans[twin].end().next_multiple_of(range.page_size()).saturating_sub(*reach);
         *reach += further;
         self.large += further;
@@ -72,16 +70,22 @@ impl Yardstick {
     #[inline(never)]
     pub fn vacated(&mut self, arena: ArenaId, id: SpanId) {
         let Some(run) = self.run.as_deref_mut() else { return };
-        let Some((twin, holes)) = run.blocks.remove(&id.index()).zip(run.holes.get_mut(&arena.index()))
-        else {
-            return;
-        };
+        let Some(twin) = run.blocks.get_mut(id.index()).and_then(Option::take) else { return };
+        let holes = run.holes[arena.index()].as_mut().expect("the twin was placed there");
         run.spans.vacate(holes, twin);
         run.patience -= 1;
         if run.patience == 0 {
             self.run = None;
         }
     }
+}
+
+#[inline(always)]
+fn entry<T: Default>(by_index: &mut Vec<T>, index: usize) -> &mut T {
+    if index >= by_index.len() {
+        by_index.resize_with(index + 1, T::default);
+    }
+    &mut by_index[index]
 }
 
 impl<D: Driver, T: Copy> Pool<D, T> {

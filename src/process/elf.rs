@@ -6,9 +6,15 @@
 use std::ffi::{CStr, CString, c_int, c_void};
 use std::ops::Range;
 use std::ptr::NonNull;
-use std::slice;
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+use std::sync::mpsc;
+use std::time::Duration;
+use std::{process, slice};
 
 use libc::{Elf64_Rela, Elf64_Sym, dl_phdr_info};
+
+use super::hooks;
+use super::threads::{self, ThreadId};
 
 const DT_PLTRELSZ: usize = 2;
 const DT_STRTAB: usize = 5;
@@ -46,6 +52,29 @@ pub fn files() -> Vec<File> {
     let mut found = Vec::new();
     each_object(&mut |object| found.push(object.file.clone()));
     found
+}
+
+/// Whether listing ever returns. In a child that was forked while another thread listed, the lock is held for good.
+///
+/// The first call in each process tries it, on a thread that can be left behind.
+pub fn can_be_listed() -> bool {
+    const PATIENCE: Duration = Duration::from_secs(1);
+    static TRIED_IN: AtomicU32 = AtomicU32::new(0);
+    static LISTED_IN: AtomicU32 = AtomicU32::new(0);
+    let pid = process::id();
+    if TRIED_IN.swap(pid, SeqCst) != pid {
+        let (tell, told) = mpsc::channel();
+        let list = move || {
+            each_object(&mut |_| ());
+            LISTED_IN.store(pid, SeqCst);
+            let _ = tell.send(ThreadId::current());
+        };
+        if hooks::FILE_THREAD.apply(|permit| threads::spawn(permit, c"caulk-file", list)).is_err() {
+            TRIED_IN.store(0, SeqCst);
+        }
+        told.recv_timeout(PATIENCE).into_iter().for_each(ThreadId::wait_until_gone);
+    }
+    LISTED_IN.load(SeqCst) == pid
 }
 
 /// Files that are never unloaded, in which a symbol can be looked up with no lock.

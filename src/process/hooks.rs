@@ -48,7 +48,7 @@ hooks! {
     FILE_THREAD {
         name: "file thread",
         replaces: "Nothing: a native thread, `caulk-file`",
-        why: "Opens files with a descriptor table of its own",
+        why: "Opens files with a descriptor table of its own, and tries the loader's lock",
         lasts: "For one read or write, while its caller waits",
         without: "the caller's thread does it, and briefly holds one of the job's descriptors",
     }

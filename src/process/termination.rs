@@ -121,9 +121,10 @@ unsafe extern "C" fn sigaction<const CALL: usize>(
 
 /// The default action ends a process before its own `kill` returns, so the sender must not go on to exit otherwise.
 unsafe extern "C" fn kill(target: libc::pid_t, number: c_int) -> c_int {
-    // SAFETY: this is the hook for that call, and `getpgrp` has no preconditions.
-    let (status, group) = unsafe { (KILL.get()(target, number), libc::getpgrp()) };
-    let is_to_itself = || [process::id().cast_signed(), 0, -group].contains(&target);
+    // SAFETY: this is the hook for that call.
+    let status = unsafe { KILL.get()(target, number) };
+    // SAFETY: the call has no preconditions.
+    let is_to_itself = || [process::id().cast_signed(), 0, -unsafe { libc::getpgrp() }].contains(&target);
     let is_fatal = status == 0 && number == SIGTERM && is_to_itself() && stands_in() && !is_blocked();
     // Another thread may yet take it with `sigwait`, and then the handler never starts.
     if is_fatal && wait_for(&HAS_COME) {

@@ -39,7 +39,7 @@ pub struct Reading {
 }
 
 /// Begins to sample, or goes on. Only one thread at a time may call this or [`stop`].
-pub fn read() -> Result<Reading, Unhooked> {
+pub fn read(files: &[elf::File]) -> Result<Reading, Unhooked> {
     extern "C" fn switch_off() {
         IS_ON.store(false, Ordering::Relaxed);
     }
@@ -51,7 +51,7 @@ pub fn read() -> Result<Reading, Unhooked> {
         table::clear();
         IS_ON.store(true, Ordering::Release);
     }
-    let (files, mut totals) = (elf::files(), BTreeMap::new());
+    let mut totals = BTreeMap::new();
     for sample in table::samples() {
         if let Some(file) = files.iter().position(|file| file.addresses.contains(&sample.caller)) {
             *totals.entry((sample.site.0, file)).or_default() += sample.weight();

@@ -15,7 +15,7 @@ use super::roles::{self, Roots};
 use super::stack::{MAX_DEPTH, Origin, Stack};
 use super::{NOWHERE, PYTHON, SOURCE};
 use crate::cpython::api::{Api, Gil, Owned, Raw};
-use crate::cpython::layout::{Direct, Layout};
+use crate::cpython::layout::Direct;
 use crate::cpython::{self, Interpreter, Refusal, exit};
 use crate::process::hooks::{self, Unhooked};
 use crate::process::linker::{self, Original};
@@ -129,7 +129,7 @@ pub unsafe fn start() -> Result<(), Refusal> {
     if !settings().sites {
         return Err(Refusal::SwitchedOff);
     }
-    watch_code_deaths(&interpreter?.layout).map_err(|why| Refusal::Unhooked(why.to_string()))?;
+    watch_code_deaths(interpreter?).map_err(|why| Refusal::Unhooked(why.to_string()))?;
     SOURCE.store(PYTHON, Ordering::Release);
     Ok(())
 }
@@ -154,7 +154,7 @@ fn find_roots(sys: &Owned<'_>) -> Roots {
 }
 
 /// Wraps `PyCode_Type.tp_dealloc`, which unlike a code watcher exists on every version.
-fn watch_code_deaths(layout: &Layout) -> Result<(), Unhooked> {
+fn watch_code_deaths(Interpreter { api, layout }: &Interpreter) -> Result<(), Unhooked> {
     static ORIGINAL: Original<unsafe extern "C" fn(Raw)> = Original::new();
 
     unsafe extern "C" fn destroy(code: Raw) {
@@ -164,7 +164,7 @@ fn watch_code_deaths(layout: &Layout) -> Result<(), Unhooked> {
     }
 
     hooks::CODE_DEATHS.install(|permit| {
-        let class = linker::find_global(c"PyCode_Type").ok_or(Unhooked::NotLoaded)?;
+        let class = api.address_of(c"PyCode_Type").ok_or(Unhooked::NotLoaded)?;
         // SAFETY: a type's layout up to this field depends only on the size of an object's header, which
         // the check has shown.
         unsafe { linker::wrap(permit, class.byte_add(layout.destructor).cast().as_ptr(), &ORIGINAL, destroy) }

@@ -9,7 +9,7 @@ import torch
 
 from caulk._diagnosis.joining import place
 from caulk._epochs.spans import Span
-from caulk._native import limits, settings
+from caulk._native import allocator, limits, settings
 from caulk._native.clock import monotonic
 from caulk._report.model.findings import Finding
 from caulk._report.model.records import Usage
@@ -88,15 +88,13 @@ def device_room(memory: str, usage: Usage | None) -> int | None:
 
 def device_capacity(memory: str, held: int) -> int | None:
     """What a job that holds this much of a GPU could have of it."""
-    if not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+    device = int(memory.partition(":")[2])
+    is_started = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+    if not is_started or (figures := allocator.device_memory(device)) is None:
         return None
+    free, total = figures
     try:
-        # On the watchdog's thread the current device is 0, where this rank may have no context.
-        with torch.cuda.device(int(memory.partition(":")[2])):
-            if torch.cuda.is_current_stream_capturing():
-                return None
-            free, total = torch.cuda.mem_get_info()
-            allowed = torch.cuda.get_per_process_memory_fraction() * total
+        allowed = torch.cuda.get_per_process_memory_fraction(device) * total
     except RuntimeError:  # After a kernel has failed, every call does.
         return None
     return int(min(allowed, held + free))

@@ -34,7 +34,7 @@ def mark() -> None:
 @uncompiled
 def _after_step(optimizer: object, args: object, kwargs: object) -> None:
     if not is_compiling():
-        parking.stepped(id(optimizer))
+        parking.stepped(optimizer)
         if waiting:
             deliver()
 

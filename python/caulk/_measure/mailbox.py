@@ -20,8 +20,10 @@ _SIZE = 64 * 1024
 _IN_SLICES, _AT_ONCE = 1, 2  # At an epoch's end, the worker may be held up.
 _CLOSE_ON_EXEC, _READ_AND_WRITE, _SHARED = 1, 3, 1
 
+# They are looked up now, since waiting for the loader can deadlock once the job runs.
 _libc = ctypes.CDLL(None)
-_libc.mmap.restype = ctypes.c_ssize_t
+_memfd_create, _ftruncate, _mmap = _libc.memfd_create, _libc.ftruncate, _libc.mmap
+_mmap.restype = ctypes.c_ssize_t
 
 # A worker that lives for one pass cannot be asked in time, so it inherits the question.
 _next_workers_are_asked = False
@@ -38,10 +40,10 @@ class Mailbox:
     @classmethod
     def open(cls) -> "Mailbox | None":
         # conda's builds of Python may lack `os.memfd_create`, and `mmap` would keep a second descriptor.
-        file = _libc.memfd_create(_NAME.encode(), _CLOSE_ON_EXEC)
-        if file < 0 or _libc.ftruncate(file, ctypes.c_long(_SIZE)) < 0:
+        file = _memfd_create(_NAME.encode(), _CLOSE_ON_EXEC)
+        if file < 0 or _ftruncate(file, ctypes.c_long(_SIZE)) < 0:
             return None
-        address = _libc.mmap(None, ctypes.c_size_t(_SIZE), _READ_AND_WRITE, _SHARED, file, ctypes.c_long(0))
+        address = _mmap(None, ctypes.c_size_t(_SIZE), _READ_AND_WRITE, _SHARED, file, ctypes.c_long(0))
         return None if address == -1 else cls(address)
 
     def answer(self, find: Callable[[], bytes]) -> None:

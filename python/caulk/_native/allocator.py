@@ -28,6 +28,12 @@ def segments() -> list[dict[str, Any]]:
     return [segment | {"device": int(device)} for device, segments in found.items() for segment in segments]
 
 
+def device_memory(device: int) -> tuple[int, int] | None:
+    """Free and total bytes. Asking torch could break a capture, or wait for the loader with the GIL."""
+    figures = take_json(function("caulk_private_device_memory", ctypes.c_void_p, ctypes.c_int)(device))
+    return None if figures is None else (figures[0], figures[1])
+
+
 def history() -> tuple[dict[int, list[dict[str, Any]]], int]:
     """The recorded events of pooled blocks by device, and how many events a device may keep."""
     events, limit = take_json(function("caulk_private_history", ctypes.c_void_p)())

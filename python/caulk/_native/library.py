@@ -10,6 +10,9 @@ from typing import Any
 
 from caulk import library_path
 
+# Unlike `ctypes.CDLL`, it lets go of the GIL while it waits for the loader.
+_dlopen = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int)(("dlopen", ctypes.pythonapi))
+
 
 class LibraryError(RuntimeError):
     """A call into the library failed; the library has already said why on stderr."""
@@ -25,11 +28,7 @@ def load() -> ctypes.CDLL:
 
 def is_loaded() -> bool:
     """Whether anyone has loaded the library into this process, as torch does for a pluggable allocator."""
-    try:
-        ctypes.CDLL(library_path(), mode=os.RTLD_NOLOAD)
-    except OSError:
-        return False
-    return True
+    return _dlopen(os.fsencode(library_path()), os.RTLD_LAZY | os.RTLD_NOLOAD) is not None
 
 
 @functools.cache

@@ -62,7 +62,7 @@ STEPS, CALLS, ITERATIONS = (Ticks.from_address(address) for address in _ticks)
 
 # For the job's threads.
 park: Callable[[bool], None] = held_function("caulk_private_park", None, c_bool)
-stepped: Callable[[int], None] = held_function("caulk_private_stepped", None, c_uint64)
+stepped: Callable[[object], object] = held_function("caulk_private_step_function", py_object)()
 mark: Callable[[], None] = held_function("caulk_private_mark", None)
 before_fork: Callable[[], None] = held_function("caulk_private_before_fork", None)
 after_fork_in_parent: Callable[[], None] = held_function("caulk_private_after_fork_in_parent", None)

@@ -32,9 +32,8 @@ def require_allocator(wanted: str) -> None:
 
 def run(task: str, allocator: str) -> Figures:
     module, _, function = task.partition(".")
-    os.environ["CUBLAS_WORKSPACE_CONFIG"] = (
-        ":4096:8"  # Older versions of torch are not deterministic without it.
-    )
+    # Older versions of torch are not deterministic without it.
+    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
     try:
         simulated = driver.is_simulated()
         if allocator != "none":

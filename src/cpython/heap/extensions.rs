@@ -16,9 +16,8 @@ const KNOWN_CLASSES: [&str; 3] = ["torch.", "pybind11_detail", "pybind11_builtin
 
 static FILES: ForkLock<Vec<elf::File>> = ForkLock::new();
 
-/// Call it without the GIL, before a walk that looks for extensions' objects.
-pub fn list_libraries() {
-    let files = elf::files();
+/// Call it before a walk that looks for extensions' objects.
+pub fn note_libraries(files: Vec<elf::File>) {
     *FILES.lock() = files;
 }
 

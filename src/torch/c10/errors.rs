@@ -4,6 +4,8 @@ use std::ffi::{CStr, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::{process, ptr};
 
+use once_cell::race::OnceBox;
+
 use super::{LIBC10, LIBC10_CUDA, Unsupported, symbol};
 use crate::process::stderr::say;
 
@@ -27,6 +29,8 @@ unsafe extern "C-unwind" {
 }
 
 /// `c10::Error`, or a subclass that adds no field.
+///
+/// Each is looked up once, before the pool starts. An allocation may have the GIL, and so must not wait for the loader.
 pub struct ErrorClass {
     constructor: *const c_void,
     type_info: *const c_void,
@@ -40,15 +44,17 @@ unsafe impl Sync for ErrorClass {}
 
 impl ErrorClass {
     /// The class that Python sees as `RuntimeError`.
-    pub fn general() -> Result<Self, Unsupported> {
-        Self::find(LIBC10, "N3c105ErrorE")
+    pub fn general() -> Result<&'static Self, Unsupported> {
+        static CLASS: OnceBox<ErrorClass> = OnceBox::new();
+        CLASS.get_or_try_init(|| Self::find(LIBC10, "N3c105ErrorE").map(Box::new))
     }
 
     /// The class that Python sees as `torch.OutOfMemoryError`.
-    pub fn out_of_memory() -> Result<Self, Unsupported> {
+    pub fn out_of_memory() -> Result<&'static Self, Unsupported> {
+        static CLASS: OnceBox<ErrorClass> = OnceBox::new();
         // It has no home of its own: each library that throws it holds a copy, which differs by build.
         let find = |library| Self::find(library, "N3c1016OutOfMemoryErrorE");
-        find(LIBC10_CUDA).or_else(|_| find(c"libtorch_cpu.so"))
+        CLASS.get_or_try_init(|| find(LIBC10_CUDA).or_else(|_| find(c"libtorch_cpu.so")).map(Box::new))
     }
 
     fn find(library: &CStr, class: &str) -> Result<Self, Unsupported> {
@@ -97,7 +103,7 @@ pub fn throw_out_of_memory(text: &str) -> ! {
     throw_as(ErrorClass::out_of_memory(), text)
 }
 
-fn throw_as(class: Result<ErrorClass, Unsupported>, text: &str) -> ! {
+fn throw_as(class: Result<&ErrorClass, Unsupported>, text: &str) -> ! {
     match class {
         Ok(class) => class.throw(text),
         // torch takes a null pointer for success and launches kernels on it, so returning is worse.

@@ -14,7 +14,7 @@ use crate::types::Stream;
 /// The native allocator's methods for single blocks, looked up once.
 pub struct Delegate {
     native: &'static Native,
-    out_of_memory: ErrorClass,
+    out_of_memory: &'static ErrorClass,
     allocate: unsafe extern "C-unwind" fn(*mut Object, u64, u64) -> *mut c_void,
     raw_delete: unsafe extern "C-unwind" fn(*mut Object, *mut c_void),
     record_stream: unsafe extern "C-unwind" fn(*mut Object, &DataPtr, TorchStream),
@@ -22,7 +22,7 @@ pub struct Delegate {
 }
 
 impl Delegate {
-    pub fn new(native: &'static Native, out_of_memory: ErrorClass) -> Self {
+    pub fn new(native: &'static Native, out_of_memory: &'static ErrorClass) -> Self {
         // SAFETY: the types follow the signatures that `Slots` has checked.
         unsafe {
             Self {

@@ -187,11 +187,15 @@ pub fn collect() -> bool {
     }
     release_for_the_dead();
     let before = exports::ended();
-    // SAFETY: the type follows the mangled name, and the function takes its own locks.
-    unsafe {
-        symbol::<unsafe extern "C-unwind" fn() -> bool>(LIBTORCH_CUDA, c"_ZN5torch14CudaIPCCollectEv")
-            .is_ok_and(|collect| collect() && exports::ended() > before)
-    }
+    // SAFETY: the function takes its own locks.
+    torch().collect_sent.is_some_and(|collect| unsafe { collect() } && exports::ended() > before)
+}
+
+pub type Collect = unsafe extern "C-unwind" fn() -> bool;
+
+pub fn find_collect() -> Option<Collect> {
+    // SAFETY: the type follows the mangled name.
+    unsafe { symbol(LIBTORCH_CUDA, c"_ZN5torch14CudaIPCCollectEv").ok() }
 }
 
 /// Lets go on behalf of receivers that have ended. The blocks are freed when torch next collects.

@@ -52,6 +52,7 @@ struct Torch {
     native: &'static Native,
     delegate: Delegate,
     profiler: &'static Profiler,
+    collect_sent: Option<ipc::Collect>,
 }
 
 static TORCH: OnceCell<Torch> = OnceCell::new();
@@ -68,6 +69,7 @@ pub fn check() -> Result<(), Unsupported> {
             native,
             delegate: Delegate::new(native, ErrorClass::out_of_memory()?),
             profiler: watch::follow_blocks()?,
+            collect_sent: ipc::find_collect(),
         })
     })?;
     Ok(())

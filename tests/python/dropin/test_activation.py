@@ -19,6 +19,31 @@ def test_when_off_nothing_is_imported_at_start_up_and_epoch_does_nothing(run_job
     assert (job.stderr, job.records()) == ("", [])
 
 
+@pytest.mark.any_torch
+def test_when_off_epoch_does_not_wait_for_the_loader_with_the_gil(run_job):
+    job = run_job(
+        """
+        import ctypes, os, subprocess, threading
+        import caulk
+        source = b'''
+            extern "C" int usleep(int), PyGILState_Ensure(), PyGILState_Release(int);
+            static int done = (usleep(300000), PyGILState_Release(PyGILState_Ensure()));
+        '''
+        subprocess.run(["g++", "-shared", "-fPIC", "-o", "slow.so", "-xc++", "-"], input=source, check=True)
+        import torch
+        caulk.epoch()
+        loading = threading.Thread(target=ctypes.CDLL(None).dlopen, args=(b"./slow.so", os.RTLD_NOW))
+        loading.start()
+        while loading.is_alive():
+            caulk.epoch()
+        print(int("slow.so" in open("/proc/self/maps").read()))
+        """,
+        caulk=None,
+        timeout=120,
+    )
+    assert job.result() == 1
+
+
 def test_a_process_that_never_imports_torch_loads_only_the_hook(run_job):
     job = run_job(WHAT_IS_LOADED)
     assert job.result() == [["caulk", "caulk._startup"], False, False]

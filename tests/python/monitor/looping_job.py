@@ -29,7 +29,7 @@ class Dispatcher:
 
 def steps():
     for _ in range(2):
-        parking.stepped(1)
+        parking.stepped(None)
 
 
 def bar(items):

@@ -256,7 +256,7 @@ def check_the_step_that_stores_is_learnt_between_bursts():
         if step % 4 == 0:
             grow()
             spin(50_000)
-        parking.stepped(0)
+        parking.stepped(None)
         traced += [step] * is_traced()
     return traced == [1, 2, 7] and watch.is_caught()
 

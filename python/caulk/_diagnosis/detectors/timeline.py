@@ -70,7 +70,7 @@ class Timeline:
         before, dropped, now = map(self._collections_by, (since - 1, since + 1, self.now))
         # A search in slices begins with the young, but a whole one comes to garbage last.
         may_be_missed = now[1] > before[1] or not self.window
-        # A window can be a step or two, which is too short for that.
+        # A window can be a step or two, which may end before the job drops it. So it takes two collections.
         return gc.isenabled() and may_be_missed and now[2] - dropped[2] < (2 if self.window else 1)
 
     def _collections_by(self, epoch: int) -> tuple[int, ...]:

@@ -186,18 +186,22 @@ Record = MeasuredRecord | SignalRecord
 
 # There are many of these, and most know little.
 _SPARSE = (Site, ProfileFrame, ProfileStack)
+_PLAIN = (int, str, float, type(None))
 
 
 def as_json(value: Any) -> Any:
     """A record or any part of one, as JSON's own types. `dataclasses.asdict` is ten times slower."""
-    if value is None or isinstance(value, int | str | float):
+    if isinstance(value, _PLAIN):
         return value
-    if isinstance(value, tuple | list):
-        return [each if type(each) is int else as_json(each) for each in value]
-    if isinstance(value, _SPARSE):
-        return {name: as_json(each) for name, each in vars(value).items() if each not in (None, ())}
+    if isinstance(value, (tuple, list)):
+        return [each if type(each) in _PLAIN else as_json(each) for each in value]
     fields = vars(value) if dataclasses.is_dataclass(value) else value
-    return {key_of(name): as_json(each) for name, each in fields.items()}
+    left_out = (None, ()) if isinstance(value, _SPARSE) else ()
+    return {
+        key_of(name): each if type(each) in _PLAIN else as_json(each)
+        for name, each in fields.items()
+        if each not in left_out
+    }
 
 
 def key_of(name: str) -> str:

@@ -1,5 +1,6 @@
-"""A thread keeps a lock of the loader's while it waits for the GIL, and others train, leak and fork."""
+"""A thread keeps a lock of the loader's while it waits for the GIL, and others train, fail and fork."""
 
+import contextlib
 import ctypes
 import os
 import subprocess
@@ -42,6 +43,8 @@ def step(batch):
     model(batch).sum().backward()
     optimizer.step()
     kept.append(torch.ones(1 << 18))
+    with contextlib.suppress(torch.OutOfMemoryError):
+        storage.resize_(1 << 40)  # It keeps the GIL.
 
 
 subprocess.run(
@@ -51,7 +54,7 @@ libc, stop, kept, statuses = ctypes.CDLL(None), threading.Event(), [], []
 load, close, iterate = libc.dlopen, libc.dlclose, libc.dl_iterate_phdr
 load.restype = ctypes.c_void_p
 model, loader = torch.nn.Linear(16, 16), torch.utils.data.DataLoader(torch.ones(16, 16), batch_size=4)
-optimizer = torch.optim.SGD(model.parameters(), 0.1)
+optimizer, storage = torch.optim.SGD(model.parameters(), 0.1), torch.empty(1, device="cuda").untyped_storage()
 step(next(iter(loader)))  # torch's own late imports are over.
 loading = threading.Thread(target=load_and_unload)
 loading.start()
