@@ -7,7 +7,6 @@ import ctypes
 import json
 import os
 import sys
-import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -49,8 +48,6 @@ def training() -> Iterator[float]:
     from torch import nn
     from torch.utils.data import DataLoader, TensorDataset
 
-    if os.environ.get("SECOND_THREAD"):
-        threading.Thread(target=threading.Event().wait, daemon=True).start()
     torch.manual_seed(0)
     loader = DataLoader(
         TensorDataset(torch.randn(STEPS * BATCH, 128), torch.randint(10, (STEPS * BATCH,))), BATCH

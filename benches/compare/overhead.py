@@ -49,8 +49,7 @@ def empty() -> Figures:
 
 
 def training() -> Figures:
-    # glibc locks nothing until a second thread has existed, and caulk needs one.
-    return compare("training", False, {**MODES, "threaded": {"SECOND_THREAD": "1"}})
+    return compare("training", False, MODES)
 
 
 def tiny() -> Figures:

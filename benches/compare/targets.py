@@ -165,7 +165,6 @@ def empty(modes: Figures) -> Iterator[Row]:
 def training(modes: Figures) -> Iterator[Row]:
     cells = each(modes, lambda figures: f"{figures['of_native']:.3f}")
     cells["native"] = f"1 ({modes['native']['median']:,.0f} µs); {cells['control']} run again"
-    cells["native"] += f"; {cells['threaded']} with an idle thread"
     cells["caulk"] += f"; {cells['watch']} watching"
     met = max(modes["caulk"]["of_native"], modes["watch"]["of_native"]) <= 1.01
     yield Row("Step time of a small CPU training loop", "at most 1.01", met, cells)
