@@ -3,6 +3,8 @@ from pathlib import Path
 import pytest
 from monitor.scenarios import run_scenarios
 
+pytestmark = pytest.mark.any_torch
+
 HERE = Path(__file__).parent
 MIB = 2**20
 ALARMS = ("leak", "growing")

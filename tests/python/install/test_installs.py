@@ -64,7 +64,7 @@ def python_with_torch(folder):
 
 @pytest.fixture(
     scope="module",
-    params=["wheel", "editable", *(pytest.param(way, marks=pytest.mark.soak) for way in ("git", "sdist"))],
+    params=["wheel", *(pytest.param(way, marks=pytest.mark.soak) for way in ("editable", "git", "sdist"))],
 )
 def python(request, pip, wheel, repository, tmp_path_factory):
     source = {"wheel": [wheel], "git": [f"git+file://{repository}"], "editable": ["--editable", repository]}
