@@ -53,8 +53,8 @@ def test_endless_new_code_folds_into_its_line_and_then_into_none(run_job):
 @pytest.mark.soak
 def test_the_hooks_in_torch_misuse_no_memory(run_command):
     env = {"PYTHONMALLOC": "malloc", "SIMGPU_MEMORY": "1G", "SIMGPU_ADDRESSES": "48G"}
-    job = run_command(*VALGRIND, "python", JOB, 20, gpu=True, env=env, timeout=7200)
-    # valgrind takes CPython 3.11's pointers to small integers for uninitialised, and the heap walk meets
-    # some. The test of stacks runs the walk with no such exception.
-    assert [each for each in errors(job) if not re.match(r".*uninitialised.*\n.*caulk::heap::", each)] == []
+    job = run_command(*VALGRIND, "--track-origins=yes", "python", JOB, 20, gpu=True, env=env, timeout=7200)
+    # CPython 3.11 multiplies the unset digit of a new zero by 0, so valgrind distrusts its pointer to that integer.
+    from_a_zero = r"Uninitialised value was created by a heap allocation\n.*malloc.*\n.*_PyLong_New"
+    assert [each for each in errors(job) if not re.search(from_a_zero, each)] == []
     assert job.result()["is_intact"]
