@@ -32,11 +32,10 @@ struct State {
 /// Used only by the thread that has the GIL, which alone writes the fields of [`State`].
 pub struct Switching {
     state: &'static State,
-    /// The job's interval, and the one that was put in its place.
-    replaced: Option<(u64, u64)>,
+    /// The job's interval, and the one that was put in its place. Both are zero outside a hold.
+    replaced: (u64, u64),
     /// The count of switches after the last call, and when that was.
-    counted: u64,
-    counted_at: Option<Instant>,
+    counted: Option<(u64, Instant)>,
 }
 
 /// How often the GIL has changed hands. Only the thread that has it may ask.
@@ -54,7 +53,7 @@ impl Switches {
     pub fn switching(&self) -> Switching {
         let state = ptr::with_exposed_provenance::<State>(self.0 - offset_of!(State, switches));
         // SAFETY: the count is a field of that state.
-        Switching { state: unsafe { &*state }, replaced: None, counted: 0, counted_at: None }
+        Switching { state: unsafe { &*state }, replaced: (0, 0), counted: None }
     }
 }
 
@@ -78,7 +77,7 @@ impl Switching {
                 (state.last_holder.get(), state.locked.get(), state.interval.get()) == (thread, 1, interval)
             });
         let state = places.next()?;
-        places.next().is_none().then_some(Self { state, replaced: None, counted: 0, counted_at: None })
+        places.next().is_none().then_some(Self { state, replaced: (0, 0), counted: None })
     }
 
     /// Whether a hold has begun. After `longest` it lapses, so that no mistake can hang the job.
@@ -87,14 +86,15 @@ impl Switching {
             let state = this.state;
             let interval = Duration::from_micros(state.interval.get());
             // Then no wait can have ended since the last call, and no request from before it is left.
-            let is_clear = this.counted == state.switches.get()
-                && this.counted_at.is_some_and(|at| at.elapsed() < interval);
+            let is_clear = this
+                .counted
+                .is_some_and(|(switches, at)| switches == state.switches.get() && at.elapsed() < interval);
             let jobs = this.jobs_interval();
             let ours = if is_clear { longest.as_micros() as u64 } else { LEAST_INTERVAL }.max(jobs);
             state.interval.set(ours);
             state.switches.set(state.switches.get().wrapping_add(1));
-            this.replaced = Some((jobs, ours));
-            (this.counted, this.counted_at) = (state.switches.get(), Some(Instant::now()));
+            this.replaced = (jobs, ours);
+            this.counted = Some((state.switches.get(), Instant::now()));
             is_clear
         })
     }
@@ -102,7 +102,7 @@ impl Switching {
     pub fn release(&mut self) {
         self.change(|this| {
             this.state.interval.set(this.jobs_interval());
-            (this.replaced, this.counted_at) = (None, None);
+            (this.replaced, this.counted) = ((0, 0), None);
             // SAFETY: this is the condition that waiters sleep on. They wake, and read the interval again.
             unsafe { libc::pthread_cond_broadcast(this.state.released.get()) };
         });
@@ -110,8 +110,8 @@ impl Switching {
 
     /// The job may have set another between two calls.
     fn jobs_interval(&self) -> u64 {
-        let now = self.state.interval.get();
-        self.replaced.filter(|&(_, ours)| ours == now).map_or(now, |(jobs, _)| jobs)
+        let (now, (jobs, ours)) = (self.state.interval.get(), self.replaced);
+        if ours == now { jobs } else { now }
     }
 
     /// Waiters read the fields under this mutex.

@@ -62,7 +62,7 @@ PLANTS = {
     "two epochs closed at once": Plant(
         "src/allocator/epochs.rs",
         "«accounts::take_turn_to_close()»",
-        "Box::leak(Box::new(crate::sync::Mutex::new(()))).lock().unwrap()",
+        "Box::leak(Box::new(crate::process::sync::Mutex::new(()))).lock().unwrap()",
         {"schedules": "an epoch has another's figures"},
     ),
     "a page forgotten after a failed release": Plant(
