@@ -23,7 +23,8 @@ __attribute__((constructor)) static void start() {
 def load_and_unload():
     while not stop.wait(0.001):
         close(ctypes.c_void_p(load(b"./slow.so", os.RTLD_NOW)))
-        iterate(visit_slowly, None)
+        with no_throwing:
+            iterate(visit_slowly, None)
 
 
 @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p)
@@ -43,7 +44,7 @@ def step(batch):
     model(batch).sum().backward()
     optimizer.step()
     kept.append(torch.ones(1 << 18))
-    with contextlib.suppress(torch.OutOfMemoryError):
+    with no_throwing, contextlib.suppress(torch.OutOfMemoryError):
         storage.resize_(1 << 40)  # It keeps the GIL.
 
 
@@ -53,6 +54,7 @@ subprocess.run(
 libc, stop, kept, statuses = ctypes.CDLL(None), threading.Event(), [], []
 load, close, iterate = libc.dlopen, libc.dlclose, libc.dl_iterate_phdr
 load.restype = ctypes.c_void_p
+no_throwing = threading.Lock()  # Some builds of libgcc list the libraries to unwind, even without caulk.
 model, loader = torch.nn.Linear(16, 16), torch.utils.data.DataLoader(torch.ones(16, 16), batch_size=4)
 optimizer, storage = torch.optim.SGD(model.parameters(), 0.1), torch.empty(1, device="cuda").untyped_storage()
 step(next(iter(loader)))  # torch's own late imports are over.
