@@ -27,7 +27,7 @@ static void in_handler() { void* volatile block = malloc(70000); free(block); }
 struct AtThreadExit { ~AtThreadExit() { in_handler(); } };
 static void* foreign(void*) { thread_local AtThreadExit end; return nullptr; }
 
-extern "C" int work() {
+extern "C" int work(int may_throw) {
     errno = EDOM;
     char* volatile block = (char*)calloc(1000, 70);
     if (errno != EDOM || block[69999]) return 1;
@@ -39,7 +39,7 @@ extern "C" int work() {
     if (posix_memalign(&aligned, 4096, 70000) || (size_t)aligned % 4096) return 3;
     free(aligned);
     if (posix_memalign(&aligned, 3, 8) != EINVAL) return 4;
-    try { last = new char[too_much]; return 5; } catch (std::bad_alloc&) {}
+    if (may_throw) try { last = new char[too_much]; return 5; } catch (std::bad_alloc&) {}
     pthread_t thread;
     if (pthread_create(&thread, nullptr, foreign, nullptr) || pthread_join(thread, nullptr)) return 6;
     void* volatile refused = malloc(too_much);
@@ -52,13 +52,13 @@ extern "C" void set_handlers() { pthread_atfork(in_handler, in_handler, in_handl
 
 def keep_working():
     while True:
-        outcomes.add(library.work())
+        outcomes.add(library.work(True))
 
 
 def keep_loading():
     while True:
         loaded = ctypes.CDLL(f"{folder.name}/passing.so")
-        outcomes.add(loaded.work())
+        outcomes.add(loaded.work(True))
         ctypes.CDLL(None).dlclose(ctypes.c_void_p(loaded._handle))
 
 
@@ -76,7 +76,8 @@ for turn in range(12):
     assert torch.ones(100_000).sum() == 100_000
     if (child := os.fork()) == 0:
         signal.alarm(60)
-        os._exit(library.work())
+        # Some builds of libgcc unwind under a lock that a child can inherit held, even without caulk.
+        os._exit(library.work(False))
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == errno.ENOMEM
     if turn % 2 == 0:
         sampling.stop()
