@@ -10,7 +10,7 @@ use crate::allocator::epochs;
 use crate::analysis::parking::{self, Arrival, Cause};
 use crate::analysis::ticks::{CALLS, ITERATIONS, STEPS, Ticks};
 use crate::analysis::{self, watcher};
-use crate::cpython::api::{Api, Method, Raw};
+use crate::cpython::api::{Api, Arguments, Method, Raw};
 use crate::cpython::loops::{EPOCH_LOOP, Loop};
 use crate::cpython::threads::{Analyser, Callback};
 use crate::cpython::{self, stores, threads};
@@ -101,14 +101,9 @@ pub unsafe extern "C" fn caulk_private_step_function() -> Raw {
             Api::get().map_or(ptr::null_mut(), |api| (api.new_bool)(1))
         }
     }
-    const ONE_ARGUMENT: c_int = 8;
-    const STEPPED: &Method = &Method {
-        name: c"caulk_stepped".as_ptr(),
-        function: stepped,
-        flags: ONE_ARGUMENT,
-        documentation: ptr::null(),
-    };
-    // SAFETY: as the caller promises, and the definition lives for ever.
+    const STEPPED: &Method = &Method::new(c"caulk_stepped", stepped, Arguments::One);
+    // SAFETY: as the caller promises, and the definition lives for ever. Not through `Gil`: in a second
+    // interpreter, taking that again would never return.
     let make = |api: &Api| unsafe { (api.new_function)(STEPPED, ptr::null_mut(), ptr::null_mut()) };
     guarded(None, Api::get).map_or(ptr::null_mut(), make)
 }

@@ -75,7 +75,7 @@ pub extern "C" fn caulk_private_sampling_read() -> *mut c_char {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn caulk_private_sampling_stop() {
-    guarded(None, || elf::can_be_listed().then(sampling::stop));
+    guarded((), sampling::stop);
 }
 
 /// Whether the tensor with this `_cdata` is sparse, and may have an index many times.

@@ -1,10 +1,9 @@
 //! Checks that this interpreter is laid out as expected.
 
-use std::ffi::c_int;
 use std::iter::successors;
 use std::ptr;
 
-use super::api::{Api, Gil, Method, Owned, Raw};
+use super::api::{Api, Arguments, Gil, Method, Owned, Raw};
 use super::layout::{Careful, Direct, Layout, Memory, Place};
 use super::{INTERPRETER, Interpreter, exit};
 use crate::process::{hooks, sync};
@@ -38,7 +37,7 @@ pub fn start(gil: &Gil) -> Result<&'static Interpreter, Refusal> {
     let is_free_threaded = sys.attribute(c"abiflags").is_some_and(|flags| flags.text().contains('t'));
     let layout =
         Layout::of_version(major, minor, is_free_threaded).ok_or(Refusal::UnknownVersion(major, minor))?;
-    gil.api.files();
+    gil.api.files(); // Listed now, since later that could wait for a thread that wants the GIL.
     let interpreter = Interpreter { api: gil.api, layout };
     check_layout(&interpreter, &sys).ok_or(Refusal::Mismatch(major, minor))?;
     stop_at_exit(gil)?;
@@ -88,13 +87,7 @@ fn stop_at_exit(gil: &Gil) -> Result<(), Refusal> {
         // SAFETY: the interpreter calls this with the GIL held.
         Api::get().map_or(ptr::null_mut(), |api| unsafe { (api.new_bool)(1) })
     }
-    const NO_ARGUMENTS: c_int = 4;
-    const STOP: &Method = &Method {
-        name: c"caulk_stop".as_ptr(),
-        function: stop,
-        flags: NO_ARGUMENTS,
-        documentation: ptr::null(),
-    };
+    const STOP: &Method = &Method::new(c"caulk_stop", stop, Arguments::None);
     // An import can let go of the GIL, which a thread that waits for its turn to install would keep.
     let register = gil.import(c"atexit").and_then(|module| module.attribute(c"register"));
     let call = || register?.call(Some(&gil.function(STOP)?)).map(drop);

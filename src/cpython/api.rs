@@ -14,10 +14,27 @@ pub type Raw = *mut c_void;
 /// `PyMethodDef`.
 #[repr(C)]
 pub struct Method {
-    pub name: *const c_char,
-    pub function: extern "C" fn(Raw, Raw) -> Raw,
-    pub flags: c_int,
-    pub documentation: *const c_char,
+    name: *const c_char,
+    function: extern "C" fn(Raw, Raw) -> Raw,
+    arguments: Arguments,
+    documentation: *const c_char,
+}
+
+/// `METH_NOARGS` and `METH_O`.
+#[repr(C)]
+pub enum Arguments {
+    None = 4,
+    One = 8,
+}
+
+impl Method {
+    pub const fn new(
+        name: &'static CStr,
+        function: extern "C" fn(Raw, Raw) -> Raw,
+        arguments: Arguments,
+    ) -> Self {
+        Self { name: name.as_ptr(), function, arguments, documentation: ptr::null() }
+    }
 }
 
 macro_rules! api {

@@ -49,7 +49,7 @@ hooks! {
         name: "file thread",
         replaces: "Nothing: a native thread, `caulk-file`",
         why: "Opens files with a descriptor table of its own, and tries the loader's lock",
-        lasts: "For one read or write, while its caller waits",
+        lasts: "For one read or write, while its caller waits. One that finds the lock held for good stays",
         without: "the caller's thread does it, and briefly holds one of the job's descriptors",
     }
     WRITING_THREADS {

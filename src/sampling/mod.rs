@@ -68,6 +68,9 @@ pub fn read(files: &[elf::File]) -> Result<Reading, Unhooked> {
 /// Takes the hooks out. A library that has kept a hook's address can go on calling it.
 pub fn stop() {
     IS_ON.store(false, Ordering::Relaxed);
+    if !elf::can_be_listed() {
+        return;
+    }
     let _ = hooks::NATIVE_ALLOCATIONS.apply(|permit| {
         linker::exchange_imports(permit, &FUNCTIONS.map(|function| function.symbol), |imports| {
             let published = FUNCTIONS.map(|function| published(function.symbol));
