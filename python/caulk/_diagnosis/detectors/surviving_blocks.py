@@ -184,15 +184,20 @@ class SurvivingBlocks:
         return [self._trends[key] for key, _ in weights.most_common()]
 
     def _weigh(self, blocks: Blocks) -> Counter[Key]:
-        """The bytes that show a trend: for a leak, those born since it began that have outlived an epoch."""
         weights: Counter[Key] = Counter()
         for memory, block in blocks:
-            key = memory, block.line
-            if trend := self._trends.get(key):
-                is_replaced = trend.verdict == "growing" or key in self._unproven
-                if is_replaced or trend.since <= block.epoch < self._timeline.now:
-                    weights[key] += block.bytes
+            if self._shows_trend(key := (memory, block.line), block):
+                weights[key] += block.bytes
         return weights
+
+    def _shows_trend(self, key: Key, block: Block) -> bool:
+        """A line may also have older blocks that stay as they are, such as a library's workspace."""
+        trend = self._trends.get(key)
+        if trend is None or key in self._unproven:
+            return trend is not None
+        if trend.verdict == "growing":
+            return block.epoch > trend.since  # What grows has been replaced since its first gain.
+        return trend.since <= block.epoch < self._timeline.now
 
     def _finding(
         self, verdict: Verdict, memory: str, identity: str, parts: Sequence[tuple[_Explanation, Key]]

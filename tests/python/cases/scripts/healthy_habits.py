@@ -1,6 +1,7 @@
 """What ordinary jobs do that can look like growth."""
 
 import copy
+import ctypes
 import importlib
 
 import torch
@@ -27,7 +28,13 @@ def mask_for(length):
     return masks[length]
 
 
+def canvas(rows):
+    return torch.ones(rows, 512, device=DEVICE)
+
+
 def main():
+    # As cuBLAS does, C keeps a workspace from the first call of a line whose later results grow.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(canvas(2048)))
     model, optimizer = toy.network()
     wide = nn.Linear(1024, 512).to(DEVICE)
     average = copy.deepcopy(wide)
@@ -46,8 +53,9 @@ def main():
         with torch.no_grad():
             average.weight.data = 0.9 * average.weight + 0.1 * wide.weight
             curriculum = wide(torch.zeros(256 * (epoch + 1), 1024, device=DEVICE))
+        crop = canvas(256 * (epoch + 1))
         best = copy.deepcopy(wide.state_dict())
-    print(len(best), curriculum.shape)
+    print(len(best), curriculum.shape, crop.shape)
 
 
 main()
