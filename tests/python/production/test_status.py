@@ -18,6 +18,8 @@ from caulk._cli import asking, main
 pytestmark = pytest.mark.any_torch
 
 MIB = 2**20
+# conda's torch comes with gmpy2, which an optimizer imports through sympy, and which handles SIGFPE.
+NO_GMP = {"SYMPY_GROUND_TYPES": "python", "MPMATH_NOGMPY": 1}
 # It says which state it has reached, and stays in that until it reads a byte.
 JOB = """\
 import collections, ctypes, os, resource, torch, caulk
@@ -63,7 +65,7 @@ class Job:
         self.process = subprocess.Popen(
             [*([SIMULATOR] if torch_has_cuda() else []), sys.executable, "job.py"],
             cwd=folder,
-            env=environment(True, "1", {"CAULK_DIR": " Off", "CAULK_PRINT": "NEWS "}),
+            env=environment(True, "1", {"CAULK_DIR": " Off", "CAULK_PRINT": "NEWS ", **NO_GMP}),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
