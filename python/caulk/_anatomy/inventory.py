@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from caulk._anatomy.stacks import Stacks
 from caulk._holders import objects
 from caulk._holders.objects import attributes, class_member, is_a, unless_odd
 from caulk._holders.roots import Modules
@@ -91,6 +92,7 @@ class Inventory:
         self.weights: dict[str, list[Weight]] = {}
         self.has_strangers = False  # They were met since the last count began.
         self._objects: dict[int, weakref.ref[Any]] = {}
+        self._stacks = Stacks()
         self._knows_layout = self._has_read_words = False
 
     @heap.held()
@@ -145,13 +147,19 @@ class Inventory:
         self.models, self.optimizers = count.models or self.models, count.optimizers or self.optimizers
         blocks: defaultdict[tuple[str, str], Counter[tuple[int, int]]] = defaultdict(Counter)
         weights: defaultdict[str, list[Weight]] = defaultdict(list)
-        for (address, role), block in zip(count.roles.items(), rounds.blocks_at([*count.roles]), strict=True):
-            if block is not None:
+        found = list(zip(count.roles.items(), rounds.blocks_at([*count.roles]), strict=True))
+        self._stacks.learn(block[1] for (_, role), block in found if block and role == "parameters")
+        for (address, role), block in found:
+            if block is not None and not (role == "parameters" and self._is_gathered(block[1])):
                 blocks[block[0], role][block[1], block[2]] += 1
                 weights[block[0]] += count.weights.get(address, ())
         for key, counted in blocks.items():
             self.blocks[key] |= counted
         self.weights |= weights
+
+    def _is_gathered(self, site: int) -> bool:
+        """While a sharded layer runs, forward or backward, its whole weights stand in for its own."""
+        return self._stacks[site].is_gathering or self._stacks[site].origin == "backward"
 
 
 class _Count:

@@ -11,10 +11,8 @@ from caulk._native import ledger
 from caulk._report.model.findings import Frame
 
 _TORCH = os.path.join(os.path.dirname(torch.__file__), "")
-_COMMUNICATION = tuple(
-    _TORCH + each
-    for each in ("distributed/fsdp/", "distributed/distributed_c10d.py", "nn/parallel/distributed.py")
-)
+_FSDP = _TORCH + "distributed/fsdp/"
+_COMMUNICATION = (_FSDP, _TORCH + "distributed/distributed_c10d.py", _TORCH + "nn/parallel/distributed.py")
 _BUILDING = ("__init__", "_apply", "__deepcopy__")
 
 
@@ -27,6 +25,7 @@ class Stack(NamedTuple):
     is_checkpointed: bool
     is_recomputed: bool  # Of a thread's own stack in backward: it runs the forward again.
     is_communication: bool
+    is_gathering: bool  # FSDP puts a layer's whole weights together.
     is_building: bool  # A module is being made, moved or copied.
 
 
@@ -53,9 +52,11 @@ class Stacks(dict[int, Stack]):
         checkpoints = where(each.file == _TORCH + "utils/checkpoint.py" for each in frames)
         engine = where(each.function == "_engine_run_backward" for each in frames)
         sends = where(each.file.startswith(_COMMUNICATION) for each in frames)
+        gathers = where(each.function.endswith("unshard") and each.file.startswith(_FSDP) for each in frames)
         builds = where(each.function in _BUILDING and each.file.startswith(_TORCH + "nn/") for each in frames)
         for site, (indices, origin) in zip(ids, table.stacks, strict=True):
             is_checkpointed = not checkpoints.isdisjoint(indices)
+            is_gathering = not gathers.isdisjoint(indices)
             self[site] = Stack(
                 origin=origin,
                 key=hash(tuple(map(hashes.__getitem__, indices))),
@@ -64,6 +65,7 @@ class Stacks(dict[int, Stack]):
                 is_in_module=not calls.isdisjoint(indices),
                 is_checkpointed=is_checkpointed,
                 is_recomputed=is_checkpointed and indices[0] not in engine,
-                is_communication=bool(indices) and indices[0] in sends,
+                is_communication=is_gathering or (bool(indices) and indices[0] in sends),
+                is_gathering=is_gathering,
                 is_building=not builds.isdisjoint(indices),
             )

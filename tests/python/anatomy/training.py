@@ -9,6 +9,8 @@ import json
 import multiprocessing
 import os
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -88,7 +90,16 @@ def build(model, dtype, is_adapted, wrapper):
         distributed.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
         for module in (*model.blocks, model):
             fully_shard(module, mesh=distributed.init_device_mesh("cuda", (2,)))
+        model.blocks[0].mlp.register_forward_pre_hook(have_weights_counted)
+        model.blocks[3].mlp.register_full_backward_pre_hook(have_weights_counted)
     return torch.compile(model, backend="aot_eager") if wrapper == "compile" else model
+
+
+def have_weights_counted(*_):
+    """The analysis may count them at any moment, even while a block's are gathered. A new model makes it."""
+    with ThreadPoolExecutor() as pool:
+        pool.submit(nn.Linear(1, 1), torch.ones(1)).result()
+    time.sleep(0.1)
 
 
 def local_bytes(tensors):
