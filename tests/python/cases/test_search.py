@@ -13,7 +13,7 @@ import weakref
 
 import numpy as np
 import pytest
-from cases.holdings import NOW, Batches, Pair, Plain, Slotted
+from cases.holdings import BUDGET, NOW, Batches, Pair, Plain, Slotted
 
 from caulk._holders.objects import frame_variables
 from caulk._holders.search import weigh
@@ -252,10 +252,11 @@ def test_a_trail_leads_back_to_its_holder_and_nowhere_else(batches):
     assert [block.address for _, block in answer.unclaimed] == [elsewhere.ctypes.data]
 
 
-def test_a_census_names_the_container_that_grew_and_not_the_largest():
+def test_a_census_names_the_container_that_grew_and_not_the_largest(monkeypatch):
     def rows(count):
         return [{"name": f"item-{index:06}", "scores": [index + 0.5] * 8} for index in range(count)]
 
+    monkeypatch.setattr("caulk._holders.search.search_seconds", lambda: BUDGET)
     state = Plain({"data": rows(30_000), "log": rows(1000)})
     counts, largest = weigh()
     assert largest[0].holder.path == "state.items['data']"

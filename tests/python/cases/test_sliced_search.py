@@ -117,6 +117,7 @@ def test_slices_find_a_value_that_is_replaced_meanwhile(batches, sliced):
 
 
 def test_slices_count_what_one_walk_counts(monkeypatch):
+    monkeypatch.setattr("caulk._holders.search.search_seconds", lambda: BUDGET)
     data = {"log": [{"scores": [index + 0.5] * 8} for index in range(200_000)]}
     whole = weigh()[1][0]
     sliced = Slices(monkeypatch)
