@@ -22,6 +22,7 @@ class Picture:
 
 
 def job_tensors_and_graph_nodes():
+    settings._settings()["search_seconds"] = 30  # Ample, so that a slow machine counts every node.
     weight, losses = torch.ones(256, requires_grad=True), []
     for _ in range(7):
         for _ in range(600):

@@ -113,6 +113,7 @@ class _Case:
         self._rise: Rise | None = None
         self._spans_on = 0
         self._heaps = (0, 0)  # In use when the count began to rise, and now.
+        self._costs: deque[float] = deque(maxlen=_REMEMBERED)  # Of one more, in each span of the rise.
         self._seen: set[Hashable] = set()  # The findings of the last look.
         self._age = self._next_look = 0
 
@@ -132,6 +133,10 @@ class _Case:
             self._rise = self._rise or Rise(1, pauses=_PAUSES, start=before)
             self._rise.add(figure, length)
             self._rise = self._rise if self._rise.gains and figure >= before else None
+        if self._rise is None:
+            self._costs.clear()
+        elif figure > before:
+            self._costs.append((in_use - self._heaps[1]) / (figure - before))
         self._heaps = (self._heaps[0] if self._rise else in_use, in_use)
 
     @property
@@ -191,7 +196,7 @@ class _Case:
         for memory, each in found.each.items() if self._rise else ():
             assert self._rise is not None
             if memory == "unexplained":
-                each = max(self._heaps[1] - self._heaps[0], 0) / max(self._rise.grown, 1)
+                each = self._heap_for_each(self._rise)
             rate, held = round(each * self._gain(length)), round(each * self._rise.grown)
             own = [finding for finding in findings if finding.memory == memory]
             if len(own) == 1 and own[0].bytes_per_epoch < rate:
@@ -202,6 +207,12 @@ class _Case:
                 )
                 findings.append(replace(added, epochs=self._rise.spans, sites=found.sites))
         return findings
+
+    def _heap_for_each(self, rise: Rise) -> float:
+        """One collection can hide the whole rise, while the usual span shows nothing if samples are rare."""
+        overall = (self._heaps[1] - self._heaps[0]) / max(rise.grown, 1)
+        usual = sorted(self._costs)[len(self._costs) // 2] if self._costs else 0
+        return max(overall, usual, 0)
 
     def _gain(self, length: float) -> float:
         return self._rise.rate * length if self._rise else 0.0

@@ -11,7 +11,10 @@ MENDED = bool(os.environ["MENDED"])
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-for _ in range(6):
+ballast = bytearray(2**23)
+for epoch in range(6):
+    if epoch == 3:
+        del ballast  # The heap falls by more than the groups have added.
     for _ in range(2):
         group = dist.new_group([0])  # starts
         dist.all_reduce(torch.ones(1), group=group)
