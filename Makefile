@@ -11,6 +11,8 @@ BIN := build/torch-$(TORCH)/bin
 INSTALLED := build/torch-$(TORCH)/installed
 ENVIRONMENTS := $(sort $(foreach version,$(TORCH_VERSIONS) $(TORCH),build/torch-$(version)/installed))
 TORCH_TESTS := $(addprefix test-torch-,$(sort $(TORCH_VERSIONS) $(TORCH)))
+ANY_TORCH := $(BIN)/python -m pytest -q -p no:cacheprovider --durations=10 -m any_torch
+FINDINGS_TESTS := $(addprefix tests/python/,anatomy cases causes harm monitor stores)
 # Stack capture is also tested on these.
 OTHER_PYTHONS := build/python-3.14t/bin/python
 export TEST_PYTHONS ?= $(subst $() ,:,$(abspath $(OTHER_PYTHONS)))
@@ -24,7 +26,7 @@ unexport CAULK
 # Without cached bytecode torch imports three times slower.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo library packages wheel format lint test test-any-torch test-rust test-install test-wheel test-matrix soak bench bench-docs accuracy peaks $(TORCH_TESTS)
+.PHONY: demo library packages wheel format lint test test-any-torch test-any-torch-findings test-any-torch-rest test-rust test-install test-wheel test-matrix soak bench bench-docs accuracy peaks $(TORCH_TESTS)
 
 demo: $(INSTALLED) library
 	CAULK=1 CAULK_DIR=build/demo-reports $(BIN)/python examples/leaky_training.py
@@ -58,12 +60,12 @@ lint: $(INSTALLED)
 
 # The suites are independent and mostly use one core each. All of them run even if one fails.
 # Rust is built first, while the packages download. The longest suite starts first, and beside it the Rust tests,
-# whose build it needs later.
+# whose build the next one needs.
 test:
 	$(MAKE) --no-print-directory --jobs=2 packages library
 	$(MAKE) --no-print-directory $(ENVIRONMENTS) $(OTHER_PYTHONS)
 	$(MAKE) --no-print-directory --keep-going --jobs=$$(nproc) --output-sync=target \
-		test-any-torch test-rust $(TORCH_TESTS) test-install lint --old-file=library
+		test-any-torch-findings test-rust test-any-torch-rest $(TORCH_TESTS) test-install lint --old-file=library
 
 packages: $(ENVIRONMENTS:installed=packages)
 
@@ -79,8 +81,14 @@ test-wheel: $(INSTALLED) wheel
 $(TORCH_TESTS): test-torch-%: build/torch-%/installed $(OTHER_PYTHONS) library
 	.ci/test-torch build/torch-$* -m 'not any_torch'
 
-test-any-torch: $(INSTALLED) $(OTHER_PYTHONS) library
-	$(BIN)/python -m pytest -q -p no:cacheprovider --durations=10 --ignore=tests/python/install -m any_torch
+# In two halves, since as one it would leave the other cores idle at the end.
+test-any-torch: test-any-torch-findings test-any-torch-rest
+
+test-any-torch-findings: $(INSTALLED) $(OTHER_PYTHONS) library
+	$(ANY_TORCH) $(FINDINGS_TESTS)
+
+test-any-torch-rest: $(INSTALLED) $(OTHER_PYTHONS) library
+	$(ANY_TORCH) $(addprefix --ignore=,tests/python/install $(FINDINGS_TESTS))
 
 test-matrix: $(UV) $(OTHER_PYTHONS) library
 	UV=$(UV) .ci/test-matrix $(ONLY)
