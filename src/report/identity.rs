@@ -3,11 +3,10 @@
 use std::ffi::CStr;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::iter::successors;
-use std::mem::MaybeUninit;
 use std::os::unix::process::parent_id;
 use std::path::{self, Path, PathBuf};
 use std::str::FromStr;
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use std::{env, fs, process};
 
 use once_cell::race::OnceBox;
@@ -201,14 +200,8 @@ fn figure_of<T: FromStr>(pid: u32, index: usize) -> Option<T> {
 }
 
 fn utc_minute(seconds: i64) -> String {
-    let mut time = MaybeUninit::<libc::tm>::zeroed();
-    // SAFETY: both pointers are valid, and zeros are a valid `tm` should the call fail.
-    let time = unsafe {
-        libc::gmtime_r(&seconds, time.as_mut_ptr());
-        time.assume_init()
-    };
-    let (year, month) = (time.tm_year + 1900, time.tm_mon + 1);
-    format!("{year}{month:02}{:02}-{:02}{:02}", time.tm_mday, time.tm_hour, time.tm_min)
+    let time = humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_secs(seconds.unsigned_abs()));
+    format!("{:.16}", time.to_string()).replace(['-', ':'], "").replace('T', "-")
 }
 
 fn host_name() -> String {

@@ -35,3 +35,22 @@ def test_a_c_program_allocates_counts_and_is_told_of_failures(run_command, tmp_p
     assert "CUDA out of memory. Tried to allocate 1024.00 GiB" in said
     assert "got device -1" in said
     assert "no live block starts at that address" in said
+
+
+def test_a_child_that_was_forked_while_the_time_zone_was_read_ends_an_epoch(run_job):
+    """glibc reads it under a lock, which the child inherits held. Here the zone is a pipe, so that lasts."""
+    script = """
+        import ctypes, os, signal, sys, threading
+
+        library, libc = ctypes.CDLL(sys.argv[1]), ctypes.CDLL(None)
+        os.mkfifo("zone")
+        os.environ["TZ"] = os.path.abspath("zone")
+        threading.Thread(target=libc.tzset).start()
+        with open("zone", "wb"):
+            if not (child := os.fork()):
+                signal.alarm(20)
+                library.caulk_epoch()
+                os._exit(0)
+            assert os.waitpid(child, 0)[1] == 0
+    """
+    assert "caulk: epoch 0" in run_job(script, caulk.library_path(), caulk=None).stderr
