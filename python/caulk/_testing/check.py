@@ -1,5 +1,6 @@
 """Hears one block of code, in place of the job's monitor, and fails it if it leaks or passes a limit."""
 
+import gc
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -51,6 +52,7 @@ class Check(events.Listener):
             raise RuntimeError("caulk checks cannot be nested, and the caulk marker is one of them")
         activation.prepare_for_check()
         self._error: BaseException | None = None
+        gc.collect()  # Or earlier tests' garbage, freed in the midst of this one, hides what it gains.
         self._ask(self._begin)
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -104,11 +106,12 @@ class Check(events.Listener):
         """What still rises gets more runs, in case it is a long warm-up."""
         __tracebackhide__ = True
         rounds = Rounds("run")
-        self._ask(rounds.end_one)
-        while not rounds.are_enough or (rounds.leaks and rounds.count < _MOST_RUNS):
-            again()
+        while True:
+            gc.collect()  # So that the verdict does not turn on when the collector happens to run.
             self._ask(rounds.end_one)
-        return rounds.leaks
+            if rounds.are_enough and (not rounds.leaks or rounds.count >= _MOST_RUNS):
+                return rounds.leaks
+            again()
 
     def _wants(self, unit: Unit) -> bool:
         return self._is_hearing and _PRECEDENCE.index(unit) >= _PRECEDENCE.index(self._rounds.unit)

@@ -30,6 +30,8 @@ WORDS = {
     ],
     "a_tensor_that_grows_at_each_epoch": ["GROWING  ", "+1.00 KiB/epoch", "cache = torch.cat"],
     "a_single_block_that_adds_to_a_list": ["1.00 MiB", "learner.history[*]", "did not repeat 5 times"],
+    "a_leak_amid_garbage": ["+1.00 MiB/run", "kept[*]"],
+    "a_peak_amid_garbage": ["OVER THE LIMIT  ", "8.00 MiB at the peak"],
     "a_leak_in_a_unittest": ["+1.00 MiB/run", "kept[*]"],
     "its_own_assertion_in_a_unittest": ["AssertionError: run 1"],
     "a_brief_peak": ["OVER THE LIMIT  ", "at the peak, of 4.00 MiB", "16.0 MiB  test_suite.py:"],
@@ -79,7 +81,7 @@ def test_checks_write_no_report_and_print_no_epochs(plain):
 
 
 def test_checks_work_on_the_pool_and_the_jobs_reports_go_on_after_them(run_command, tmp_path):
-    chosen = "at_each_step or running_total or peak or optimizer_state or five_runs or as_they_were"
+    chosen = "at_each_step or running_total or brief_peak or optimizer_state or five_runs or as_they_were"
     # pytest asks for this by itself, for the plugin of any installed wheel.
     (tmp_path / "conftest.py").write_text('import pytest; pytest.register_assert_rewrite("caulk")')
     options = ["-k", chosen, "-W", "error::pytest.PytestAssertRewriteWarning"]

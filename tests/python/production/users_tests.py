@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import gc
 import os
 import unittest
 
@@ -96,6 +97,35 @@ def test_fails_on_a_tensor_that_grows_at_each_epoch():
 def test_fails_on_a_single_block_that_adds_to_a_list(learner):
     with caulk.check():
         learner.history.append(mebibytes(1))
+
+
+def make_garbage():
+    cycle = [mebibytes(16)]
+    cycle.append(cycle)
+
+
+@pytest.fixture
+def late_collector():
+    """Leaves garbage as an earlier test may, and gives a call that collects the fourth time."""
+    gc.disable()
+    make_garbage()
+    calls = iter(range(100))
+    yield lambda: next(calls) == 3 and gc.collect()
+    gc.enable()
+
+
+@pytest.mark.caulk
+def test_fails_on_a_leak_amid_garbage(late_collector):
+    kept.append(mebibytes(1))
+    make_garbage()
+    late_collector()
+
+
+def test_fails_on_a_peak_amid_garbage(late_collector):
+    with caulk.check(limit="4MiB", leaks=False):
+        for _ in range(5):
+            late_collector()
+        mebibytes(8)
 
 
 class TestUnit(unittest.TestCase):
