@@ -18,8 +18,6 @@ use crate::types::{Address, Device, Memory, SiteId, Tally};
 
 /// A round is written down if its input, or what it starts with, is this much above all of its kind.
 const NOTABLY_MORE: f64 = 1.03;
-/// The analysis is told when the peak has risen by this much.
-const NEW_HIGH: f64 = 1.01;
 const MOST_KINDS: usize = 64;
 /// The kinds with the highest peaks keep their journals.
 const KEPT_KINDS: usize = 4;
@@ -251,6 +249,12 @@ fn begin(kind: Kind, nodes: u64, inputs: &Inputs, levels: &[(Memory, u64, u64)])
     is_news
 }
 
+/// Telling the analysis holds the job up for milliseconds, which a small one with a leak would feel at each step.
+fn is_new_high(high: u64, told: u64) -> bool {
+    const SMALL_RISE: u64 = 2 << 20;
+    high > told + (told / 100).max(SMALL_RISE.min(told / 4))
+}
+
 impl Rounds {
     fn end(&mut self, levels: &[(Memory, u64, u64)], mut pages: BTreeMap<Memory, Page>) -> bool {
         let (round, mut is_news) = (self.current.take(), false);
@@ -260,7 +264,7 @@ impl Rounds {
             if high > followed.high {
                 (followed.high, followed.peak_round) = (high, round.clone());
             }
-            if round.is_some() && high as f64 > NEW_HIGH * followed.told_high as f64 {
+            if round.is_some() && is_new_high(high, followed.told_high) {
                 (followed.told_high, is_news) = (high, true);
             }
             if let Some((round, page)) = round.as_ref().zip(pages.remove(&memory))
@@ -419,4 +423,21 @@ pub fn blocks_at(addresses: &[u64]) -> Vec<Option<(Memory, SiteId, u64)>> {
         })
     };
     addresses.iter().map(find).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::is_new_high;
+
+    const MIB: u64 = 1 << 20;
+
+    #[test]
+    fn a_small_jobs_leak_is_no_news_at_each_step_and_a_large_jobs_hundredth_is() {
+        assert!(is_new_high(1, 0));
+        assert!(is_new_high(4096, 2048));
+        assert!(!is_new_high(8 * MIB + MIB / 4, 8 * MIB));
+        assert!(is_new_high(103 * MIB, 100 * MIB));
+        assert!(!is_new_high(10_050 * MIB, 10_000 * MIB));
+        assert!(is_new_high(10_101 * MIB, 10_000 * MIB));
+    }
 }
