@@ -113,7 +113,9 @@ class Watcher:
             counted = [each for each in seen if _counts(each, wish)]
             wish.ignored += [each.sighting.key for each in seen]
             # Any line may replace a value, so that proves something only if no other line does.
-            if counted and (counted[0].sighting.added is not None or len(counted) == 1):
+            # One line is sighted twice if another thread ran beside it only some of the time.
+            stacks = {tuple(each.sighting.frames) for each in counted}
+            if counted and (counted[0].sighting.added is not None or len(stacks) == 1):
                 best = min(counted, key=lambda each: (each.sighting.target, -each.reached)).sighting
                 self._stores[key] = self._store(best.frames, wish.targets[best.target].name)
                 self._wishes.pop(key, None)

@@ -16,6 +16,7 @@ SCRIPTS = {
     "mixed_log": None,
     "pooled_handlers": None,
     "computed_attribute": None,
+    "computed_beside_a_thread": None,
 }
 
 
