@@ -148,11 +148,12 @@ def stale_import(pipe, is_sender):
     if is_sender:
         numbers = []
         for seed in range(2):
-            pipe.send(pattern(2 * MIB, seed).cuda())
-            numbers.append(exported())
+            message = ForkingPickler.dumps(pattern(2 * MIB, seed).cuda())
+            numbers.append(exported())  # Before it is sent, since a quick receiver has it closed.
+            pipe.send_bytes(message)
             meet(pipe)
             torch.cuda.empty_cache()
-        assert numbers[0] == numbers[1]
+        assert numbers[0] == numbers[1] != []
     else:
         message = pipe.recv_bytes()
         stale = ForkingPickler.loads(message)
