@@ -8,6 +8,7 @@ import weakref
 from pathlib import Path
 
 import torch
+import torch._inductor.cudagraph_trees  # torch corrupts the heap when a thread that imported it ends.
 from torch.utils.data import DataLoader, IterableDataset, Sampler, TensorDataset
 from training import Learner, loader, mebibytes
 

@@ -5,6 +5,7 @@ import warnings
 
 import numpy as np
 import torch
+import torch._inductor.cudagraph_trees  # torch corrupts the heap when a thread that imported it ends.
 from torch.utils.data import DataLoader, Dataset, RandomSampler
 from tqdm import tqdm
 from training import MIB, Learner, loader, mebibytes
