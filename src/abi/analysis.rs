@@ -13,7 +13,7 @@ use crate::analysis::{self, watcher};
 use crate::cpython::api::{Api, Arguments, Method, Raw};
 use crate::cpython::loops::{EPOCH_LOOP, Loop};
 use crate::cpython::threads::{Analyser, Callback};
-use crate::cpython::{self, stores, threads};
+use crate::cpython::{self, stores, threads, threshold};
 use crate::process::files;
 use crate::report;
 use crate::torch::locals;
@@ -39,12 +39,10 @@ pub extern "C" fn caulk_epoch() {
 }
 
 /// # Safety
-/// All three live for ever. The last two are `gc.get_threshold` and `gc.set_threshold`.
+/// `analyse` lives for ever.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn caulk_private_open(analyse: Callback, get_threshold: usize, set_threshold: usize) {
-    guarded((), || {
-        parking::open(Analyser { analyse, prepare: locals::prepare_thread, get_threshold, set_threshold })
-    });
+pub unsafe extern "C" fn caulk_private_open(analyse: Callback) {
+    guarded((), || parking::open(Analyser { analyse, prepare: locals::prepare_thread }));
 }
 
 /// # Safety
@@ -72,6 +70,8 @@ pub extern "C" fn caulk_private_after_fork_in_parent() {
 pub unsafe extern "C" fn caulk_private_after_fork_in_child() {
     // SAFETY: as the caller promises.
     guarded(None, || unsafe { stores::end(None) });
+    // SAFETY: as the caller promises, and a child has one thread.
+    guarded((), || unsafe { threshold::start_afresh() });
     guarded((), analysis::after_fork_in_child);
 }
 

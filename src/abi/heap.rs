@@ -117,7 +117,7 @@ fn budget(seconds: f64) -> Duration {
     Duration::try_from_secs_f64(seconds.max(0.0)).unwrap_or(Duration::MAX)
 }
 
-/// Walks from what earlier walks did not reach. `thresholds` is `gc.get_threshold()`.
+/// Walks from what earlier walks did not reach.
 ///
 /// # Safety
 /// See the module.
@@ -127,10 +127,9 @@ pub unsafe extern "C" fn caulk_private_heap_orphans<'py>(
     targets: Object<'py>,
     seconds: f64,
     found: Object<'py>,
-    thresholds: &[c_int; 3],
 ) -> c_int {
     // SAFETY: the caller holds the GIL.
-    unsafe { run(progress, targets, seconds, found, |_, walk| walk.visit_orphans(*thresholds)) }
+    unsafe { run(progress, targets, seconds, found, |_, walk| walk.visit_orphans()) }
 }
 
 /// Appends each link's object to the list `found`, and then a `bytes` with a [`row`] for each.

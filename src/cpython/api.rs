@@ -14,15 +14,16 @@ pub type Raw = *mut c_void;
 /// `PyMethodDef`.
 #[repr(C)]
 pub struct Method {
-    name: *const c_char,
-    function: extern "C" fn(Raw, Raw) -> Raw,
-    arguments: Arguments,
+    pub(super) name: *const c_char,
+    pub(super) function: extern "C" fn(Raw, Raw) -> Raw,
+    pub(super) arguments: c_int,
     documentation: *const c_char,
 }
 
-/// `METH_NOARGS` and `METH_O`.
-#[repr(C)]
+/// `METH_VARARGS`, `METH_NOARGS` and `METH_O`.
+#[derive(Clone, Copy)]
 pub enum Arguments {
+    Tuple = 1,
     None = 4,
     One = 8,
 }
@@ -33,7 +34,7 @@ impl Method {
         function: extern "C" fn(Raw, Raw) -> Raw,
         arguments: Arguments,
     ) -> Self {
-        Self { name: name.as_ptr(), function, arguments, documentation: ptr::null() }
+        Self { name: name.as_ptr(), function, arguments: arguments as c_int, documentation: ptr::null() }
     }
 }
 
@@ -74,7 +75,9 @@ api! {
     disable_collector = c"PyGC_Disable": unsafe extern "C" fn() -> c_int;
     enable_collector = c"PyGC_Enable": unsafe extern "C" fn() -> c_int;
     check_signals = c"PyErr_CheckSignals": unsafe extern "C" fn() -> c_int;
-    call_with = c"PyObject_CallFunction": unsafe extern "C" fn(Raw, *const c_char, ...) -> Raw;
+    module_definition = c"PyModule_GetDef": unsafe extern "C" fn(Raw) -> Raw;
+    no_memory = c"PyErr_NoMemory": unsafe extern "C" fn() -> Raw;
+    build = c"Py_BuildValue": unsafe extern "C" fn(*const c_char, ...) -> Raw;
     parse_tuple = c"PyArg_ParseTuple": unsafe extern "C" fn(Raw, *const c_char, ...) -> c_int;
     release_gil = c"PyGILState_Release": unsafe extern "C" fn(c_int);
     release = c"Py_DecRef": unsafe extern "C" fn(Raw);
@@ -89,6 +92,7 @@ api! {
     new_list = c"PyList_New": unsafe extern "C" fn(isize) -> Raw;
     list_length = c"PyList_Size": unsafe extern "C" fn(Raw) -> isize;
     list_item = c"PyList_GetItem": unsafe extern "C" fn(Raw, isize) -> Raw;
+    tuple_length = c"PyTuple_Size": unsafe extern "C" fn(Raw) -> isize;
     tuple_item = c"PyTuple_GetItem": unsafe extern "C" fn(Raw, isize) -> Raw;
     none = c"_Py_NoneStruct": usize;
     list_append = c"PyList_Append": unsafe extern "C" fn(Raw, Raw) -> c_int;

@@ -13,6 +13,7 @@ mod line_table;
 pub mod loops;
 pub mod stores;
 pub mod threads;
+pub mod threshold;
 
 use std::sync::OnceLock;
 

@@ -185,6 +185,13 @@ hooks! {
         lasts: "The thread for one analysis, and the threshold for each slice of it",
         without: "nothing is reported",
     }
+    THRESHOLD {
+        name: "collector's threshold",
+        replaces: "`gc.get_threshold` and `gc.set_threshold`, in the module's table",
+        why: "Has the job read and set its own threshold during an analysis",
+        lasts: "From the start to exit",
+        without: "a thread that reads or sets the threshold during an analysis meets caulk's",
+    }
     HOLD {
         name: "hold",
         replaces: "The GIL's switch interval, and while source is parsed the first warnings filter",

@@ -5,7 +5,6 @@ These calls keep the GIL.
 
 import ctypes
 import functools
-import gc
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ from traceback import clear_frames
 from types import FrameType
 from typing import Any, NamedTuple
 
+from caulk._native import collector
 from caulk._native.library import LibraryError, function, held_function, take_json
 
 # The library reads object headers directly. Free-threaded and tracing builds have larger ones.
@@ -31,7 +31,6 @@ ANY_EXTENSION: Any = object()  # A target that stands for every class that an ex
 _OBJECT = ctypes.py_object
 _WALK_ARGUMENTS = (ctypes.c_void_p, _OBJECT, ctypes.c_double, _OBJECT)
 _LAPSE_SECONDS = 5
-_NEVER = 2**31 - 2  # A threshold for the collector.
 
 _is_held = False
 
@@ -58,15 +57,13 @@ def held(seconds: float = 0) -> Iterator[None]:
     try:
         while not try_hold(gil, round(_LAPSE_SECONDS * (1 + min(seconds, 1000)))):
             pass  # The interpreter serves a thread that has already asked for the GIL.
-        _is_held, threshold = True, gc.get_threshold()[0]
-        gc.set_threshold(_NEVER)
-        yield
+        _is_held = True
+        with collector.paused():
+            yield
     except BaseException as error:
         clear_frames(error.__traceback__)  # Their variables would outlive the hold.
         raise
     finally:
-        if _is_held:
-            gc.set_threshold(threshold)
         _is_held = False
         release(gil)
 
@@ -97,6 +94,7 @@ class Walker:
     """
 
     def __init__(self, fences: list[object], also: Sequence[type] = ()) -> None:
+        collector.take_over()
         self._also = also
         self._progress = held_function("caulk_private_heap_open", ctypes.c_void_p, _OBJECT)(fences)
         if self._progress is None:
@@ -126,12 +124,12 @@ class Walker:
 
     def orphans(self, targets: list[type], seconds: float) -> Forest:
         """Walks from everything that the collector tracks and that no earlier walk reached."""
-        call = held_function("caulk_private_heap_orphans", ctypes.c_int, *_WALK_ARGUMENTS, ctypes.c_void_p)
-        return self._run(call, targets, seconds, (ctypes.c_int * 3)(*gc.get_threshold()))
+        call = held_function("caulk_private_heap_orphans", ctypes.c_int, *_WALK_ARGUMENTS)
+        return self._run(call, targets, seconds)
 
-    def _run(self, call: Callable[..., int], targets: list[type], seconds: float, argument: object) -> Forest:
+    def _run(self, call: Callable[..., int], targets: list[type], seconds: float, *more: object) -> Forest:
         found: list[Any] = []
-        outcome = call(self._progress, [*targets, *self._also], seconds, found, argument)
+        outcome = call(self._progress, [*targets, *self._also], seconds, found, *more)
         if outcome < 0:
             raise LibraryError("libcaulk.so failed to walk the heap")
         table = memoryview(found.pop()).cast("q")

@@ -4,7 +4,6 @@ What the job's threads call is bound once and is no Python function, so that a h
 which one of the job's signal handlers could run, or its exception be lost.
 """
 
-import gc
 from collections.abc import Callable
 from ctypes import (
     CFUNCTYPE,
@@ -22,6 +21,7 @@ from enum import IntEnum
 from types import CodeType
 from typing import TypeVar
 
+from caulk._native import collector
 from caulk._native.library import function, held_function, take_json
 
 _T = TypeVar("_T")
@@ -83,9 +83,9 @@ _run_errand = _Callback(lambda: _errands.pop()())
 
 def open_to(analyse: Callable[[], None]) -> None:
     """Has each analysis call `analyse`."""
-    lent = _Callback(analyse), gc.get_threshold, gc.set_threshold
-    _lent.append(lent)
-    held_function("caulk_private_open", None, _Callback, py_object, py_object)(*lent)
+    collector.take_over()
+    _lent.append(callback := _Callback(analyse))
+    held_function("caulk_private_open", None, _Callback)(callback)
 
 
 def count_calls(code: CodeType, last_offset: int) -> str | None:

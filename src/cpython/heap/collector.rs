@@ -5,6 +5,7 @@
 use std::ffi::c_int;
 
 use super::{Heap, Object};
+use crate::cpython::threshold;
 
 /// Precedes each tracked object. The low bits of both words are flags.
 #[repr(C)]
@@ -31,11 +32,10 @@ unsafe fn neighbours(header: usize) -> Header {
     Header { next: next & !FLAGS, previous: previous & !FLAGS }
 }
 
-/// Youngest first. `None` unless `thresholds`, from `gc.get_threshold()`, are found where the generations should be.
-pub fn tracked<'py>(
-    python: &Heap<'py>,
-    thresholds: [c_int; 3],
-) -> Option<impl Iterator<Item = Object<'py>> + use<'py>> {
+/// Youngest first. `None` unless the collector's thresholds are found where the generations should be.
+pub fn tracked<'py>(python: &Heap<'py>) -> Option<impl Iterator<Item = Object<'py>> + use<'py>> {
+    // SAFETY: the GIL is held for `'py`.
+    let thresholds = unsafe { threshold::in_force() }?;
     // SAFETY: a list has a header. The youngest object is last in its ring, so the ring's head comes next.
     let youngest = python.with_youngest(|list| unsafe { neighbours(list - size_of::<Header>()).next })?;
     let heads = [0, 1, 2].map(|age| youngest + age * size_of::<Generation>());

@@ -4,8 +4,6 @@
 //! counts references, as the collector does. An object with more references than the other orphans
 //! account for is held from outside, and only what none of those reaches is garbage.
 
-use std::ffi::c_int;
-
 use hashbrown::HashMap;
 
 use super::{Object, Origin, Walk, collector};
@@ -23,8 +21,8 @@ struct Orphan<'py> {
 
 impl<'py> Walk<'_, 'py> {
     /// Walks from every tracked object that earlier walks did not visit.
-    pub fn visit_orphans(&mut self, thresholds: [c_int; 3]) {
-        let Some(objects) = self.list_orphans(thresholds) else { return self.give_up() };
+    pub fn visit_orphans(&mut self) {
+        let Some(objects) = self.list_orphans() else { return self.give_up() };
         let mut orphans = HashMap::new();
         for &object in &objects {
             let outside_references = object.references().into();
@@ -62,9 +60,9 @@ impl<'py> Walk<'_, 'py> {
     }
 
     /// Oldest first. A slice has time only for the youngest, and what the others refer to then counts as held.
-    fn list_orphans(&mut self, thresholds: [c_int; 3]) -> Option<Vec<Object<'py>>> {
+    fn list_orphans(&mut self) -> Option<Vec<Object<'py>>> {
         let mut orphans = Vec::new();
-        for (count, object) in collector::tracked(self.python(), thresholds)?.enumerate() {
+        for (count, object) in collector::tracked(self.python())?.enumerate() {
             if self.tick().is_break() || orphans.len() == MOST_ORPHANS {
                 return None;
             }

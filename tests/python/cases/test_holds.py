@@ -51,7 +51,9 @@ for interval in (0.005, 0.0002, 0.000001):
             intrusions += turns != before or gc.get_stats() != collections
         while turns == before:  # The others get their turn again, though this thread never yields.
             pass
-    intervals.append((sys.getswitchinterval(), gc.get_threshold()) == expected)
+    [[] for _ in range(10_000)]
+    is_collecting = gc.get_stats() != collections
+    intervals.append((sys.getswitchinterval(), gc.get_threshold()) == expected and is_collecting)
 is_over = True
 try:
     heap.held()(fail)()

@@ -1,4 +1,4 @@
-"""Tries each rule of parking on a bare interpreter, and prints which held. An argument picks an exit."""
+"""Tries each rule of parking on a bare interpreter, and prints which held. An argument picks an ending."""
 
 import atexit
 import ctypes
@@ -159,11 +159,69 @@ def check_a_collection_that_is_due_waits_for_the_job():
     return places <= {threading.get_ident()}  # A free-threaded build puts off small collections.
 
 
-def check_a_threshold_read_during_an_analysis_does_not_stay():
+def is_collecting():
+    before = gc.get_stats()
+    kept = [[] for _ in range(200_000)]
+    return bool(kept) and gc.get_stats() != before
+
+
+def check_the_job_reads_and_sets_its_own_threshold():
+    def tune():
+        saved = gc.get_threshold()
+        gc.set_threshold(*(each * 100 for each in saved))
+        raised = gc.get_threshold()
+        gc.set_threshold(0)
+        off = gc.get_threshold()
+        gc.set_threshold(*saved)
+        return saved, raised, off, gc.get_threshold()
+
+    return park(tune) == tune() and is_collecting()
+
+
+def check_a_threshold_that_is_set_does_not_end_the_pause():
     before = gc.get_threshold()
-    gc.set_threshold(*park(gc.get_threshold))
-    park(int)
-    return gc.get_threshold() == before
+    held = park(lambda: gc.set_threshold(7) or is_collecting()) is False
+    held &= gc.get_threshold() == (7, *before[1:])
+    gc.set_threshold(*before)
+    return held
+
+
+def check_a_bad_threshold_is_refused():
+    def refusals():
+        return [type(attempt(functools.partial(gc.set_threshold, *each))) for each in bad]
+
+    bad, before = [(), ("5",), (1, 2, 3, 4), (2**31,)], gc.get_threshold()
+    return park(refusals) == refusals() == [TypeError] * 3 + [OverflowError] and gc.get_threshold() == before
+
+
+def check_a_thread_may_tune_the_collector_beside_analyses():
+    def tune():
+        for young in itertools.cycle(range(50, 60)):
+            gc.set_threshold(young)
+            if gc.get_threshold()[0] != young or not gc.isenabled():
+                surprises.append("threshold")
+            gc.disable()
+            if gc.isenabled():
+                surprises.append("switch")
+            gc.enable()
+            if is_over:
+                return
+
+    def note(phase, info):
+        if threading.get_ident() not in ours:
+            surprises.append("collection")
+
+    surprises, is_over, before = [], False, gc.get_threshold()
+    (tuner := threading.Thread(target=tune)).start()
+    ours = {threading.get_ident(), tuner.ident}
+    gc.callbacks.append(note)
+    for _ in range(40):
+        park(lambda: len([[] for _ in range(20_000)]))
+    is_over = True
+    tuner.join()
+    gc.callbacks.remove(note)
+    gc.set_threshold(*before)
+    return not surprises and is_collecting()
 
 
 def check_the_collector_is_the_jobs_to_switch():
@@ -180,12 +238,12 @@ def check_a_rest_gives_the_collector_back():
         while not is_seen:
             slices.rest()
 
-    is_seen, before, deadline = False, gc.get_threshold(), time.monotonic() + 60
+    is_seen, deadline = False, time.monotonic() + 60
     park(search, takes_time=False)
-    while gc.get_threshold() != before and time.monotonic() < deadline:
+    while not is_collecting() and time.monotonic() < deadline:
         time.sleep(0.001)
     is_seen = True
-    return time.monotonic() < deadline and park(lambda: gc.get_threshold() != before)
+    return time.monotonic() < deadline and park(is_collecting) is False
 
 
 def check_a_profiler_hears_nothing_of_the_analysis():
@@ -226,6 +284,12 @@ def end_epochs_through_exit():
     time.sleep(0.02)
 
 
+def fork_beside_a_stuck_analysis():
+    park(threading.Event().wait, takes_time=False)
+    child = os.fork() or os._exit(not is_collecting())
+    os._exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+
+
 def outlive_python():
     """The clock strikes after Python has gone, and nothing has told the library."""
     libc = ctypes.CDLL(None)
@@ -243,7 +307,9 @@ os.register_at_fork(
 atexit.register(parking.close)
 parking.open_to(lambda: slices.analyse(dispatcher))
 if sys.argv[1:]:
-    {"exit": end_epochs_through_exit, "outlive": outlive_python}[sys.argv[1]]()
+    {"exit": end_epochs_through_exit, "outlive": outlive_python, "stuck": fork_beside_a_stuck_analysis}[
+        sys.argv[1]
+    ]()
 else:
     checks = {name[6:]: check for name, check in globals().copy().items() if name.startswith("check_")}
     print(json.dumps({name: check() for name, check in checks.items()} | {"no_other_fault": not faults}))

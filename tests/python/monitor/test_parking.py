@@ -40,3 +40,9 @@ def test_the_loop_over_epochs_is_followed_without_tracing(run_command, python):
         "in_stream": ["one pass", True],
         "in_none": ["many", False],
     }
+
+
+@pytest.mark.soak
+def test_a_child_collects_although_its_parents_analysis_is_stuck(run_command, python):
+    options = OPTIONS | {"env": OPTIONS["env"] | {"CAULK_SEARCH_SECONDS": "0.01"}}
+    assert run_command(python, JOB, "stuck", **options).returncode == 0

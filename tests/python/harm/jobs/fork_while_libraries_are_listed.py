@@ -27,7 +27,7 @@ def epoch():
 
 
 libc, is_listing, has_forked = ctypes.CDLL(None), threading.Event(), threading.Event()
-malloc, iterate, thresholds = libc.malloc, libc.dl_iterate_phdr, gc.get_threshold()
+malloc, iterate = libc.malloc, libc.dl_iterate_phdr
 malloc.restype = ctypes.c_void_p
 model, loader = torch.nn.Linear(16, 16), torch.utils.data.DataLoader(torch.ones(16, 16), batch_size=4)
 optimizer = torch.optim.SGD(model.parameters(), 0.1)
@@ -39,8 +39,10 @@ if not (child := os.fork()):
     for _ in range(12):
         epoch()
     deadline = time.monotonic() + 10
-    while gc.get_threshold() != thresholds and time.monotonic() < deadline:
+    before, kept = gc.get_stats(), []
+    while gc.get_stats() == before and time.monotonic() < deadline:
+        kept += [[] for _ in range(10_000)]
         time.sleep(0.1)
-    os._exit(gc.get_threshold() != thresholds)
+    os._exit(gc.get_stats() == before)
 has_forked.set()
 assert os.waitpid(child, 0)[1] == 0, "the child's collector was left paused"
