@@ -70,8 +70,8 @@ pub extern "C" fn caulk_private_after_fork_in_parent() {
 pub unsafe extern "C" fn caulk_private_after_fork_in_child() {
     // SAFETY: as the caller promises.
     guarded(None, || unsafe { stores::end(None) });
-    // SAFETY: as the caller promises, and a child has one thread.
-    guarded((), || unsafe { threshold::start_afresh() });
+    // SAFETY: as the caller promises. The parent's analysis may have been stuck, with the collector paused.
+    guarded((), || unsafe { threshold::resume() });
     guarded((), analysis::after_fork_in_child);
 }
 

@@ -1,14 +1,17 @@
-//! The walk of the Python heap, for `caulk._native.heap`.
+//! Holds, and the walk of the Python heap, for `caulk._native.heap`.
 //!
-//! Every function here needs the GIL of a supported CPython, with its collector off.
+//! Every function of the walk needs the GIL of a supported CPython, with its collector off.
 
 use std::ffi::{CStr, c_char, c_int};
 use std::ptr;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use super::guard::guarded;
+use crate::cpython::api::Raw;
 use crate::cpython::gil::Switching;
 use crate::cpython::heap::{self, Heap, Link, Object, Origin, Progress, Walk};
+use crate::cpython::threshold;
 use crate::process::hooks;
 use crate::sites;
 
@@ -25,13 +28,39 @@ pub unsafe extern "C" fn caulk_private_gil_find(interval: u64) -> Option<Box<Swi
     guarded(None, || hooks::HOLD.apply(find).ok().map(Box::new))
 }
 
+/// # Safety
+/// See [`threshold::take_over`].
 #[unsafe(no_mangle)]
-pub extern "C" fn caulk_private_gil_try_hold(switching: &mut Switching, longest_seconds: u32) -> bool {
-    switching.try_hold(Duration::from_secs(longest_seconds.into()))
+pub unsafe extern "C" fn caulk_private_collector_take_over(
+    module: Raw,
+    header_bytes: usize,
+    is_free_threaded: bool,
+) -> bool {
+    // SAFETY: as the caller promises.
+    guarded(None, || unsafe { threshold::take_over(module, header_bytes, is_free_threaded) }).is_some()
 }
 
+/// False in an analysis, where the collector is paused already.
+static HOLD_HAS_PAUSED: AtomicBool = AtomicBool::new(false);
+
+/// # Safety
+/// This thread has the GIL.
 #[unsafe(no_mangle)]
-pub extern "C" fn caulk_private_gil_release(switching: &mut Switching) {
+pub unsafe extern "C" fn caulk_private_gil_try_hold(switching: &mut Switching, longest_seconds: u32) -> bool {
+    let has_begun = switching.try_hold(Duration::from_secs(longest_seconds.into()));
+    // SAFETY: the caller holds the GIL.
+    HOLD_HAS_PAUSED.store(has_begun && unsafe { threshold::pause() }, Ordering::Relaxed);
+    has_begun
+}
+
+/// # Safety
+/// This thread has the GIL.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn caulk_private_gil_release(switching: &mut Switching) {
+    if HOLD_HAS_PAUSED.swap(false, Ordering::Relaxed) {
+        // SAFETY: the caller holds the GIL.
+        unsafe { threshold::resume() };
+    }
     switching.release();
 }
 

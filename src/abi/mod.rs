@@ -3,7 +3,6 @@
 //! Those named `caulk_private_*` serve the Python package of the same release, and may change.
 
 pub mod analysis;
-mod collector;
 pub mod epochs;
 pub mod guard;
 pub mod heap;

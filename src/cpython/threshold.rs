@@ -5,8 +5,8 @@
 
 use std::ffi::{CStr, c_int};
 use std::ptr::{self, NonNull};
-use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
-use std::thread;
+use std::sync::atomic::{AtomicI32, AtomicU32, Ordering};
+use std::{process, thread};
 
 use once_cell::race::OnceBox;
 
@@ -14,12 +14,13 @@ use super::api::{Api, Arguments, Method, Raw};
 use super::threads::without_gil;
 use crate::process::{hooks, linker};
 
-/// No job would choose it.
+/// A job that chooses it is given one more.
 const NEVER: c_int = c_int::MAX - 1;
 
 /// The job's first threshold, while the collector's is [`NEVER`].
 static SAVED: AtomicI32 = AtomicI32::new(700);
-static IS_CHANGING: AtomicBool = AtomicBool::new(false);
+/// The process in which a thread is changing it, or 0. A child so disregards a thread that it lacks.
+static CHANGER: AtomicU32 = AtomicU32::new(0);
 static COLLECTOR: OnceBox<Collector> = OnceBox::new();
 
 /// What follows the object's header in a `PyModuleDef`.
@@ -118,16 +119,6 @@ pub unsafe fn resume() {
     }
 }
 
-/// A child has no analysis, even if its parent's was stuck.
-///
-/// # Safety
-/// This thread has the GIL, and is the only one.
-pub unsafe fn start_afresh() {
-    IS_CHANGING.store(false, Ordering::SeqCst);
-    // SAFETY: as the caller promises.
-    unsafe { resume() }
-}
-
 /// The collector's own thresholds, youngest first.
 ///
 /// # Safety
@@ -162,6 +153,8 @@ extern "C" fn set_for_job(_: Raw, arguments: Raw) -> Raw {
             if young == NEVER {
                 SAVED.store(given[0], Ordering::SeqCst);
                 given[0] = NEVER;
+            } else if given[0] == NEVER {
+                given[0] = c_int::MAX;
             }
             collector.write(given, (api.tuple_length)(arguments))
         })
@@ -175,11 +168,13 @@ impl Collector {
     unsafe fn alone<T>(&self, change: impl FnOnce() -> T) -> T {
         if self.is_free_threaded {
             // Here an allocation never collects. Setting a threshold waits for every attached thread.
-            while IS_CHANGING.swap(true, Ordering::SeqCst) {
+            let this_process = process::id();
+            // Python stops a daemon thread for good as it finalises.
+            while CHANGER.swap(this_process, Ordering::SeqCst) == this_process && super::is_running() {
                 without_gil(thread::yield_now);
             }
             let result = change();
-            IS_CHANGING.store(false, Ordering::SeqCst);
+            CHANGER.store(0, Ordering::SeqCst);
             return result;
         }
         // SAFETY: the GIL is held throughout, so no other thread sees the collector switched off.

@@ -58,8 +58,7 @@ def held(seconds: float = 0) -> Iterator[None]:
         while not try_hold(gil, round(_LAPSE_SECONDS * (1 + min(seconds, 1000)))):
             pass  # The interpreter serves a thread that has already asked for the GIL.
         _is_held = True
-        with collector.paused():
-            yield
+        yield
     except BaseException as error:
         clear_frames(error.__traceback__)  # Their variables would outlive the hold.
         raise
@@ -70,6 +69,7 @@ def held(seconds: float = 0) -> Iterator[None]:
 
 @functools.cache
 def switching() -> int | None:
+    collector.take_over()
     find = held_function("caulk_private_gil_find", ctypes.c_void_p, ctypes.c_uint64)
     return find(round(sys.getswitchinterval() * 1e6)) if SUPPORTED else None
 

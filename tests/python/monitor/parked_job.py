@@ -186,6 +186,13 @@ def check_a_threshold_that_is_set_does_not_end_the_pause():
     return held
 
 
+def check_no_threshold_of_the_jobs_is_taken_for_the_pause():
+    before = gc.get_threshold()
+    gc.set_threshold(2**31 - 2)
+    gc.set_threshold(*before)
+    return is_collecting()
+
+
 def check_a_bad_threshold_is_refused():
     def refusals():
         return [type(attempt(functools.partial(gc.set_threshold, *each))) for each in bad]
@@ -290,6 +297,22 @@ def fork_beside_a_stuck_analysis():
     os._exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 
 
+def tune_through_forks_and_exit():
+    """A child, or a finalizer at exit, sets the threshold that a thread was setting when it was stopped."""
+
+    class Restorer:
+        def __del__(self, restore=gc.set_threshold):
+            restore(700)
+
+    exec("def tune(set_threshold):\n while True: set_threshold(700)", apart := {})
+    for _ in range(2):
+        threading.Thread(target=apart["tune"], args=(gc.set_threshold,), daemon=True).start()
+    wishes.append(Restorer())
+    warnings.simplefilter("ignore")
+    for _ in range(10):
+        os.waitpid(os.fork() or os._exit(0), 0)
+
+
 def outlive_python():
     """The clock strikes after Python has gone, and nothing has told the library."""
     libc = ctypes.CDLL(None)
@@ -299,6 +322,7 @@ def outlive_python():
 
 
 wishes, faults, dispatcher = [], [], Dispatcher()
+os.register_at_fork(after_in_child=lambda: gc.set_threshold(*gc.get_threshold()))
 os.register_at_fork(
     before=parking.before_fork,
     after_in_parent=parking.after_fork_in_parent,
@@ -307,9 +331,12 @@ os.register_at_fork(
 atexit.register(parking.close)
 parking.open_to(lambda: slices.analyse(dispatcher))
 if sys.argv[1:]:
-    {"exit": end_epochs_through_exit, "outlive": outlive_python, "stuck": fork_beside_a_stuck_analysis}[
-        sys.argv[1]
-    ]()
+    {
+        "exit": end_epochs_through_exit,
+        "outlive": outlive_python,
+        "stuck": fork_beside_a_stuck_analysis,
+        "tune": tune_through_forks_and_exit,
+    }[sys.argv[1]]()
 else:
     checks = {name[6:]: check for name, check in globals().copy().items() if name.startswith("check_")}
     print(json.dumps({name: check() for name, check in checks.items()} | {"no_other_fault": not faults}))

@@ -26,6 +26,11 @@ def test_daemon_threads_may_be_ending_epochs_at_exit(run_command, python):
     assert [run_command(python, JOB, "exit", **OPTIONS).stderr for _ in range(10)] == [""] * 10
 
 
+def test_a_daemon_thread_may_be_setting_the_threshold_at_a_fork_or_exit(run_command, python):
+    job = run_command(python, JOB, "tune", **OPTIONS)
+    assert (job.returncode, job.stderr) == (0, "")
+
+
 def test_no_analysis_begins_once_python_has_gone(run_command, python):
     assert run_command(python, JOB, "outlive", **OPTIONS).returncode == 0
 
