@@ -11,7 +11,7 @@ BIN := build/torch-$(TORCH)/bin
 INSTALLED := build/torch-$(TORCH)/installed
 ENVIRONMENTS := $(sort $(foreach version,$(TORCH_VERSIONS) $(TORCH),build/torch-$(version)/installed))
 TORCH_TESTS := $(addprefix test-torch-,$(sort $(TORCH_VERSIONS) $(TORCH)))
-ANY_TORCH := $(BIN)/python -m pytest -q -p no:cacheprovider --durations=10 -m any_torch
+ANY_TORCH := $(BIN)/python -m pytest -q -p no:cacheprovider --durations=10 -m 'any_torch and not slow'
 FINDINGS_TESTS := $(addprefix tests/python/,anatomy cases causes harm monitor stores)
 # Stack capture is also tested on these.
 OTHER_PYTHONS := build/python-3.14t/bin/python
@@ -26,7 +26,7 @@ unexport CAULK
 # Without cached bytecode torch imports three times slower.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo library packages wheel format lint test test-any-torch test-any-torch-findings test-any-torch-rest test-rust test-install test-wheel test-matrix soak bench bench-docs accuracy peaks $(TORCH_TESTS)
+.PHONY: demo library packages wheel format lint test test-any-torch test-any-torch-findings test-any-torch-rest test-rust test-install test-slow test-wheel test-matrix soak bench bench-docs accuracy peaks $(TORCH_TESTS)
 
 demo: $(INSTALLED) library
 	CAULK=1 CAULK_DIR=build/demo-reports $(BIN)/python examples/leaky_training.py
@@ -75,11 +75,14 @@ test-rust:
 test-install: $(INSTALLED) library
 	$(BIN)/python -m pytest -q -p no:cacheprovider tests/python/install
 
+test-slow: $(INSTALLED) $(OTHER_PYTHONS) library
+	$(BIN)/python -m pytest -q -p no:cacheprovider --durations=10 -m slow
+
 test-wheel: $(INSTALLED) wheel
 	$(BIN)/python -m pytest -q -p no:cacheprovider --soak tests/python/install/test_manylinux.py
 
 $(TORCH_TESTS): test-torch-%: build/torch-%/installed $(OTHER_PYTHONS) library
-	.ci/test-torch build/torch-$* -m 'not any_torch'
+	.ci/test-torch build/torch-$* -m 'not any_torch and not slow'
 
 # In two halves, since as one it would leave the other cores idle at the end.
 test-any-torch: test-any-torch-findings test-any-torch-rest

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from cases.answers import FAULTS, TENSORS
 
-pytestmark = pytest.mark.any_torch
+pytestmark = [pytest.mark.any_torch, pytest.mark.slow]
 
 HERE = Path(__file__).parent
 HEALTHY = ["healthy_buffers", "healthy_idioms", "healthy_habits", "healthy_limits", "healthy_clouds"]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.any_torch
+pytestmark = [pytest.mark.any_torch, pytest.mark.slow]
 
 HERE = Path(__file__).parent
 SCRIPTS = ["windows_cache", "windows_one_call", "windows_garbage"]

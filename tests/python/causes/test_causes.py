@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 from monitor.scenarios import run_scenarios
 
-pytestmark = pytest.mark.any_torch
+pytestmark = [pytest.mark.any_torch, pytest.mark.slow]
 
 HERE = Path(__file__).parent
 MIB = 2**20

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from monitor.scenarios import run_scenarios
 
-pytestmark = pytest.mark.any_torch
+pytestmark = [pytest.mark.any_torch, pytest.mark.slow]
 
 MIB = 2**20
 JOBS = Path(__file__).with_name("extension_jobs.py")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.any_torch
+pytestmark = [pytest.mark.any_torch, pytest.mark.slow]
 
 MIB = 1 << 20
 ENOUGH = {"CAULK_SPILL": "1GiB"}

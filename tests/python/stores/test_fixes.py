@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.any_torch
+pytestmark = [pytest.mark.any_torch, pytest.mark.slow]
 
 CASES = Path(__file__).parents[1] / "cases"
 # With the start of the storing line, if that is not the line to change.

@@ -54,5 +54,6 @@ def test_each_torchrun_rank_pools_and_writes_its_own_report(run_command, folder)
 
 
 @pytest.mark.any_torch
+@pytest.mark.slow
 def test_each_spawned_process_pools_and_writes_its_own_report(run_command, folder):
     assert_only_the_two_workers_report(run_command("python", "train.py", gpu=True, directory=folder))

@@ -7,7 +7,7 @@ import pytest
 from benches.compare import placement, targets
 from benches.compare.common import TRACES, trace_name
 
-pytestmark = pytest.mark.any_torch
+pytestmark = [pytest.mark.any_torch, pytest.mark.slow]
 
 
 @pytest.fixture(scope="module")

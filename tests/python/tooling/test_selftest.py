@@ -19,6 +19,7 @@ def report_of(job):
 
 
 @pytest.mark.any_torch
+@pytest.mark.slow
 def test_a_rehearsal_is_not_a_pass(run_command):
     job = run_command("caulk", "selftest", "--only", *REHEARSED, gpu=True, caulk=None, check=False)
     report = report_of(job)
@@ -33,6 +34,7 @@ def test_a_rehearsal_is_not_a_pass(run_command):
         assert "busy   32 MiB" in output
 
 
+@pytest.mark.slow
 def test_the_other_tasks_run_under_caulk(run_job):
     tasks = ["stress.moving_pages", "stress.full_device", "steps.task"]
     tasks += ["training.ragged", "training.streams", "training.cudnn_benchmark", "training.fsdp"]
