@@ -42,7 +42,7 @@ extern "C-unwind" fn malloc_for(size: u64, device: c_int, stream: u64, caller: u
     };
     if size.cast_signed() < 0 {
         let text = format!("caulk_malloc got a negative size: {} bytes", size.cast_signed());
-        return fail(ErrorClass::general(), &text);
+        return fail(ErrorClass::general, &text);
     }
     if source::is_asking() {
         let segment = guarded(None, || source::allocate(device, size));
@@ -58,17 +58,19 @@ extern "C-unwind" fn malloc_for(size: u64, device: c_int, stream: u64, caller: u
     match guarded(None, place) {
         Some(Ok(address)) => address.0 as *mut c_void,
         Some(Err(AllocError::OutOfMemory(shortage))) => {
-            fail(ErrorClass::out_of_memory(), &pluggable::explain_shortage(*shortage))
+            fail(ErrorClass::out_of_memory, &pluggable::explain_shortage(*shortage))
         }
-        Some(Err(error)) => fail(ErrorClass::general(), &error.to_string()),
-        None => fail(ErrorClass::general(), "caulk_malloc failed internally"),
+        Some(Err(error)) => fail(ErrorClass::general, &error.to_string()),
+        None => fail(ErrorClass::general, "caulk_malloc failed internally"),
     }
 }
 
 /// torch would take a null pointer for success, so where it is loaded a failure is thrown.
 #[cold]
-fn fail(class: Result<&ErrorClass, Unsupported>, text: &str) -> *mut c_void {
-    if let Ok(class) = class {
+fn fail(class: fn() -> Result<&'static ErrorClass, Unsupported>, text: &str) -> *mut c_void {
+    if guarded(true, ErrorClass::may_be_loaded)
+        && let Ok(class) = class()
+    {
         class.throw(text);
     }
     say(text);

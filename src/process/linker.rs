@@ -30,6 +30,12 @@ pub fn find_global(symbol: &CStr) -> Option<NonNull<c_void>> {
     NonNull::new(unsafe { libc::dlsym(libc::RTLD_DEFAULT, symbol.as_ptr()) })
 }
 
+/// False if no mapped file has `name` in its path. It asks the kernel, and not the loader.
+pub fn may_be_mapped(name: &str) -> bool {
+    let maps = apart(|| fs::read("/proc/self/maps"));
+    maps.ok().is_none_or(|maps| String::from_utf8_lossy(&maps).contains(name))
+}
+
 /// The function that a hook stands in for, of pointer type `F`. Assembly may jump through it.
 #[repr(transparent)]
 pub struct Original<F>(AtomicUsize, PhantomData<F>);

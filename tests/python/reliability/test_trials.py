@@ -73,6 +73,14 @@ def test_threads_streams_and_forks_leave_every_block_intact(run, trial, seed, st
     assert stress["calls"]["cuMemMap"] > 1.5 * stress["calls"]["cuMemCreate"]
 
 
+def test_a_refusal_does_not_set_the_loader_searching_for_torch(run):
+    """A child that is forked as such a search ends crashes in its own next one."""
+    job = run("stress", 1, 1000, LD_DEBUG="libs")
+    assert job.result()["done"]["forks"] > 0
+    assert "find library=libc.so" in job.stderr
+    assert "find library=libc10.so" not in job.stderr
+
+
 @sizes(("epochs", "operations", "stacks"), quick=[(100, 300_000, 0)], long=[(10_000, 100_000_000, 600_000)])
 def test_ever_new_sizes_stacks_and_streams_stay_bounded(run, epochs, operations, stacks):
     job = run("soak", 1, epochs, operations, stacks, CAULK_FILE_LIMIT="256KiB")
