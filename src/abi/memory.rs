@@ -10,8 +10,8 @@ use super::guard::guarded;
 use crate::allocator::devices::{self, AllocError};
 use crate::allocator::{accounts, direct, spilling, usage};
 use crate::process::stderr::{self, say};
-use crate::torch::c10::Unsupported;
 use crate::torch::c10::errors::ErrorClass;
+use crate::torch::c10::{self, Unsupported};
 use crate::torch::pluggable::{self, source};
 use crate::types::{Address, Device, Stream};
 
@@ -68,7 +68,7 @@ extern "C-unwind" fn malloc_for(size: u64, device: c_int, stream: u64, caller: u
 /// torch would take a null pointer for success, so where it is loaded a failure is thrown.
 #[cold]
 fn fail(class: fn() -> Result<&'static ErrorClass, Unsupported>, text: &str) -> *mut c_void {
-    if guarded(true, ErrorClass::may_be_loaded)
+    if guarded(true, c10::may_be_loaded)
         && let Ok(class) = class()
     {
         class.throw(text);

@@ -32,8 +32,12 @@ pub fn find_global(symbol: &CStr) -> Option<NonNull<c_void>> {
 
 /// False if no mapped file has `name` in its path. It asks the kernel, and not the loader.
 pub fn may_be_mapped(name: &str) -> bool {
-    let maps = apart(|| fs::read("/proc/self/maps"));
-    maps.ok().is_none_or(|maps| String::from_utf8_lossy(&maps).contains(name))
+    maps().ok().is_none_or(|maps| maps.contains(name))
+}
+
+fn maps() -> io::Result<String> {
+    // The process's own list is empty once its first thread has left.
+    Ok(String::from_utf8_lossy(&apart(|| fs::read("/proc/thread-self/maps"))?).into_owned())
 }
 
 /// The function that a hook stands in for, of pointer type `F`. Assembly may jump through it.
@@ -152,8 +156,7 @@ pub(super) fn protections() -> io::Result<Vec<(Range<usize>, c_int)>> {
         let granted = rights.bytes().zip([libc::PROT_READ, libc::PROT_WRITE, libc::PROT_EXEC]);
         Some((range, granted.filter(|&(flag, _)| flag != b'-').map(|(_, bit)| bit).sum()))
     };
-    let maps = apart(|| fs::read("/proc/self/maps"))?;
-    Ok(String::from_utf8_lossy(&maps).lines().filter_map(parse).collect())
+    Ok(maps()?.lines().filter_map(parse).collect())
 }
 
 /// A GOT slot, through which a loaded file calls a function.

@@ -7,7 +7,6 @@ use std::{process, ptr};
 use once_cell::race::OnceBox;
 
 use super::{LIBC10, LIBC10_CUDA, Unsupported, symbol};
-use crate::process::linker;
 use crate::process::stderr::say;
 
 /// `c10::Error::Error(SourceLocation, std::string)`.
@@ -43,17 +42,11 @@ unsafe impl Send for ErrorClass {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for ErrorClass {}
 
-static GENERAL: OnceBox<ErrorClass> = OnceBox::new();
-
 impl ErrorClass {
-    /// Spares a process with no torch a search by the loader, in which a fork leaves the child a dangling cache.
-    pub fn may_be_loaded() -> bool {
-        GENERAL.get().is_some() || linker::may_be_mapped("libc10")
-    }
-
     /// The class that Python sees as `RuntimeError`.
     pub fn general() -> Result<&'static Self, Unsupported> {
-        GENERAL.get_or_try_init(|| Self::find(LIBC10, "N3c105ErrorE").map(Box::new))
+        static CLASS: OnceBox<ErrorClass> = OnceBox::new();
+        CLASS.get_or_try_init(|| Self::find(LIBC10, "N3c105ErrorE").map(Box::new))
     }
 
     /// The class that Python sees as `torch.OutOfMemoryError`.

@@ -13,6 +13,7 @@ mod standard;
 
 use std::ffi::{CStr, c_void};
 use std::mem;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 pub use functions::{Functions, MemoryInfo, checked_device};
 pub use standard::{CppString, Vector};
@@ -42,12 +43,20 @@ impl From<Unhooked> for Unsupported {
     }
 }
 
+static WAS_FOUND: AtomicBool = AtomicBool::new(false);
+
+/// Spares a process with no torch a search by the loader, in which a fork leaves the child a dangling cache.
+pub fn may_be_loaded() -> bool {
+    WAS_FOUND.load(Relaxed) || linker::may_be_mapped("libc10")
+}
+
 /// Finds a symbol of a loaded library, as that library's own references to it do.
 ///
 /// The global scope wins: a C++ program holds its own copy of each variable that it uses, and a
 /// preloaded library may stand in for a function.
 fn address_of(library: &CStr, name: &CStr) -> Option<usize> {
     let own = linker::find(library, name)?;
+    WAS_FOUND.store(true, Relaxed);
     Some(linker::find_global(name).unwrap_or(own).as_ptr() as usize)
 }
 

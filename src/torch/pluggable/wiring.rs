@@ -12,7 +12,7 @@ use std::ffi::c_int;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, Ordering::*};
 
-use once_cell::sync::OnceCell;
+use once_cell::race::{OnceBox, OnceRef};
 
 use super::{check, configuration, import_hook, lock, nccl, table, torch};
 use crate::allocator::captures;
@@ -145,8 +145,11 @@ fn attach_or_throw() -> bool {
 pub fn wire_for_caller(caller: usize, stream: Stream) {
     // Code that was already running while torch was not loaded is not torch. Remembering it spares
     // a program without torch from asking the dynamic linker at each allocation.
-    static NOT_TORCH: [AtomicUsize; 61] = [const { AtomicUsize::new(0) }; 61];
-    let remembered = &NOT_TORCH[caller % NOT_TORCH.len()];
+    static NOT_TORCH: [AtomicUsize; 4093] = [const { AtomicUsize::new(0) }; 4093];
+    // Two callers that took turns in one slot would each ask every time.
+    let slot = |step| &NOT_TORCH[(caller + step) % NOT_TORCH.len()];
+    let remembered = (0..16).map(slot).find(|slot| [caller, 0].contains(&slot.load(Relaxed)));
+    let remembered = remembered.unwrap_or(slot(0));
     if remembered.load(Relaxed) == caller {
         return;
     }
@@ -182,7 +185,8 @@ fn wire_late(stream: Stream) {
 
 /// The process's CUDA allocator, once torch's CUDA libraries are loaded.
 fn current() -> Option<*mut Object> {
-    static VARIABLE: OnceCell<&AtomicPtr<Object>> = OnceCell::new();
+    // A cell that makes others wait would stay locked in a child that is forked during a search.
+    static VARIABLE: OnceRef<'_, AtomicPtr<Object>> = OnceRef::new();
     // SAFETY: the variable is a `std::atomic<CUDAAllocator*>`, and torch is never unloaded.
     let find = || unsafe { symbol(LIBC10_CUDA, c"_ZN3c104cuda20CUDACachingAllocator9allocatorE") };
     Some(VARIABLE.get_or_try_init(find).ok()?.load(Acquire))
@@ -190,8 +194,8 @@ fn current() -> Option<*mut Object> {
 
 /// If `object` is a pluggable allocator without our table, the function that it allocates with.
 fn bare_malloc_of(object: *mut Object) -> Option<usize> {
-    static CLASS_METHODS: OnceCell<usize> = OnceCell::new();
-    let find = || ClassTable::find().map(|table| table.methods().as_ptr() as usize);
+    static CLASS_METHODS: OnceBox<usize> = OnceBox::new();
+    let find = || ClassTable::find().map(|table| Box::new(table.methods().as_ptr() as usize));
     let class_methods = *CLASS_METHODS.get_or_try_init(find).ok()?;
     // SAFETY: the class's first field is the `std::function` for allocating, which starts with a plain
     // function's address.

@@ -37,6 +37,64 @@ def test_a_c_program_allocates_counts_and_is_told_of_failures(run_command, tmp_p
     assert "no live block starts at that address" in said
 
 
+def build(source, output, *flags):
+    headers = "".join(f"#include <{name}.h>\n" for name in ("caulk", "fcntl", "pthread", "stdlib", "unistd"))
+    command = ["gcc", *flags, f"-I{HEADER.parent}", "-xc", "-", "-xnone", caulk.library_path(), "-o", output]
+    subprocess.run(command, input=headers + source, text=True, check=True)
+    return output
+
+
+def test_the_loader_searches_for_torch_once_for_each_call_site(run_command, tmp_path):
+    """A search is slow, and a child that is forked as one ends crashes in its own next one."""
+    sites = "caulk_free(caulk_malloc(512, 0, 0), 512, 0, 0);" * 200
+    source = f"int main(int count, char** words) {{ for (int left = atoi(words[1]); left--;) {{ {sites} }} }}"
+    program = build(source, tmp_path / "job")
+
+    def searches(rounds):
+        job = run_command("env", "LD_DEBUG=libs", program, rounds, gpu=True, caulk=None)
+        return job.stderr.count("find library=libc10_cuda.so")
+
+    assert searches(5) == searches(1) > 0
+
+
+def test_a_child_that_was_forked_during_that_search_can_call(run_job, tmp_path):
+    """A library's constructor holds the loader's lock, so that the search lasts."""
+    source = '__attribute__((constructor)) void stall(void) { read(open("gate", O_RDONLY), &(char){0}, 1); }'
+    script = """
+        import ctypes, os, signal, sys, threading, time
+
+        allocate, load = ctypes.CDLL(sys.argv[1]).caulk_malloc, ctypes.CDLL(None).dlopen
+        os.mkfifo("gate")
+        threading.Thread(target=load, args=(os.fsencode(sys.argv[2]), os.RTLD_NOW)).start()
+        with open("gate", "wb"):
+            threading.Thread(target=allocate, args=(0, 0, None)).start()
+            time.sleep(0.5)
+            if not (child := os.fork()):
+                signal.alarm(20)
+                os._exit(allocate(0, 0, None))
+            print(os.waitpid(child, 0)[1])
+    """
+    slow = build(source, tmp_path / "slow.so", "-shared", "-fPIC")
+    assert run_job(script, caulk.library_path(), slow, caulk=None).result() == 0
+
+
+def test_the_pool_opens_after_the_first_thread_has_left(run_command, tmp_path):
+    source = """
+        void* work(void* first) {
+            pthread_join((pthread_t)first, 0);
+            usleep(100000);
+            void* block = caulk_malloc(512, 0, 0);
+            caulk_stats stats = {sizeof stats};
+            exit(!block || caulk_get_stats(0, &stats) || stats.reserved_bytes <= 512);
+        }
+        int main(void) {
+            pthread_create(&(pthread_t){0}, 0, work, (void*)pthread_self());
+            pthread_exit(0);
+        }
+    """
+    assert run_command(build(source, tmp_path / "job", "-pthread"), gpu=True, caulk=None).stderr == ""
+
+
 def test_a_child_that_was_forked_while_the_time_zone_was_read_ends_an_epoch(run_job):
     """glibc reads it under a lock, which the child inherits held. Here the zone is a pipe, so that lasts."""
     script = """
