@@ -28,10 +28,10 @@ pub extern "C" fn caulk_private_publish_notes(notes: Question) -> *mut c_char {
 /// # Safety
 /// `message` is a C string.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn caulk_private_is_refusal(message: *const c_char) -> bool {
+pub unsafe extern "C" fn caulk_private_is_first_raised(message: *const c_char) -> bool {
     // SAFETY: as the caller promises.
     let message = unsafe { CStr::from_ptr(message) };
-    guarded(false, || out_of_memory::refusal(&message.to_string_lossy()).is_some())
+    guarded(false, || out_of_memory::is_first_raised(&message.to_string_lossy()))
 }
 
 #[unsafe(no_mangle)]

@@ -16,7 +16,7 @@ def install(amend: Callable[[str], str]) -> None:
     @uncompiled
     def amended(message: str) -> str:
         return (
-            events.is_heard and refusals.is_told(message) and events.ask(lambda: amend(message))
+            events.is_heard and refusals.is_first_raised(message) and events.ask(lambda: amend(message))
         ) or message
 
     def amending(original: Callable[..., None]) -> Callable[..., None]:

@@ -22,9 +22,9 @@ class Refusal(NamedTuple):
     """`live`, `peak` and `reserved`."""
 
 
-def is_told(message: str) -> bool:
-    """Whether an error's message tells of one. It is cheap, and raises for no string."""
-    call = function("caulk_private_is_refusal", ctypes.c_bool, ctypes.c_char_p)
+def is_first_raised(message: str) -> bool:
+    """Whether this is the first error whose message tells of one. It is cheap, and raises for no string."""
+    call = function("caulk_private_is_first_raised", ctypes.c_bool, ctypes.c_char_p)
     return bool(call(message.encode(errors="replace")))
 
 

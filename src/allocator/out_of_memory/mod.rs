@@ -59,6 +59,9 @@ pub struct Refusal {
     largest: String,
     #[serde(skip)]
     failure: Option<Arc<Failure>>,
+    /// Whether Python has built its exception.
+    #[serde(skip)]
+    is_raised: bool,
 }
 
 static NOTES: ForkLock<Notes> = ForkLock::new();
@@ -112,6 +115,7 @@ pub fn explain(device: Device, requested: u64, nodes: u64, spilling: Option<Unsp
         usage: usage.totals(),
         largest,
         failure,
+        is_raised: false,
     };
     {
         let mut refusals = REFUSALS.lock();
@@ -138,6 +142,13 @@ pub fn explain(device: Device, requested: u64, nodes: u64, spilling: Option<Unsp
 /// The refusal that this error's message tells of.
 pub fn refusal(message: &str) -> Option<Refusal> {
     REFUSALS.lock().iter().find(|refusal| message.contains(&refusal.text)).cloned()
+}
+
+/// True for the first exception that tells of a refusal. A copy comes when the job's frames have changed.
+pub fn is_first_raised(message: &str) -> bool {
+    let mut refusals = REFUSALS.lock();
+    let new = refusals.iter_mut().find(|refusal| !refusal.is_raised && message.contains(&refusal.text));
+    new.map(|refusal| refusal.is_raised = true).is_some()
 }
 
 pub fn failure(message: &str) -> Option<Arc<Failure>> {
