@@ -9,7 +9,7 @@ import sys
 
 TYPE_CHECKING = False  # Importing `typing` would slow every interpreter's start.
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Callable, Sequence
     from importlib.machinery import ModuleSpec
     from types import ModuleType
 
@@ -46,20 +46,22 @@ class _TorchFinder:
         finally:
             self._searching = False
         if spec is not None and spec.loader is not None:
-            self._follow(spec.loader)
+            spec.loader.exec_module = _ExecuteThenActivate(spec.loader.exec_module)  # type: ignore[method-assign]
         return spec
 
-    def _follow(self, loader: object) -> None:
-        execute = loader.exec_module  # type: ignore[attr-defined]
 
-        def execute_then_activate(module: ModuleType) -> None:
-            execute(module)
-            # Some loaders serve many modules.
-            if module.__name__ == "torch" and self in sys.meta_path:
-                sys.meta_path.remove(self)
-                _activate()
+class _ExecuteThenActivate:
+    """A class, since a closure would keep torch's spec from being pickled."""
 
-        loader.exec_module = execute_then_activate  # type: ignore[attr-defined]
+    def __init__(self, execute: Callable[[ModuleType], None]) -> None:
+        self._execute = execute
+
+    def __call__(self, module: ModuleType) -> None:
+        self._execute(module)
+        # Some loaders serve many modules.
+        if module.__name__ == "torch" and _FINDER in sys.meta_path:
+            sys.meta_path.remove(_FINDER)
+            _activate()
 
 
 _FINDER = _TorchFinder()
