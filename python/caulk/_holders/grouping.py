@@ -17,6 +17,7 @@ from caulk._holders.naming import ENTRY, GRAPH, UNSPOKEN, Namer, Path, generalis
 from caulk._holders.routes import tables_of, targets_of
 from caulk._holders.tensors import Tensors
 from caulk._holders.values import AND_SO_ON, Container, Growth, Holder, Holding, Origin, Step, Trail, spell
+from caulk._native.ledger import Block
 
 _MANY_EPOCHS = 3  # An entry may straddle two.
 _FEW_KEYS = 3  # More siblings than this are spelt `[*]`.
@@ -62,6 +63,11 @@ class Grouping:
         return [
             self._holding(group, may_be_watched=any(group is each for each in largest)) for group in groups
         ]
+
+    def left_over(self) -> list[tuple[str, Block]]:
+        """The blocks that `holdings` had no time to give a holder."""
+        filed = {claim.link for group in self._groups.values() for claim in group.claims}
+        return [entry for link, claim in self._claims.items() if link not in filed for entry in claim.blocks]
 
     def _add(self, claim: Claim) -> None:
         ages = self._ages_of(claim)

@@ -207,12 +207,13 @@ class _Search:
             for part in Links(orphans).garbage_first():
                 self._claim(part, _ORPHANS, _ORPHANS)
         budget.allow(_NAMING)
-        holdings = Grouping(self._claims, self._namer, self._tensors, budget, question.epoch).holdings()
+        grouping = Grouping(self._claims, self._namer, self._tensors, budget, question.epoch)
+        holdings = grouping.holdings()
         has_seen_all = self._tensors.are_still or (self._claims.are_settled and not self._tensors.may_change)
         return Answer(
             complete=not budget.ran_out and has_seen_all,
             holdings=holdings,
-            unclaimed=self._claims.unclaimed(),
+            unclaimed=self._claims.unclaimed() + (grouping.left_over() if budget.ran_out else []),
             examples=self._claims.examples,
             counts=counts,
             grown=grown,

@@ -31,8 +31,9 @@ pub(super) const HEAVY: u64 = 32 << 10;
 const STEPS_PER_CLOCK_READING: u32 = 1 << 12;
 /// An entry of the bulk with fewer objects is finished although the time is up. Finding it again is slow.
 const SMALL_ENTRY: usize = 1024;
-/// Every node of a long linked list is heavy, and a slice has no time to name more than a few that lie so deep.
+/// Every node of a long linked list is heavy, and naming one takes some 400 bytes. A slice has time for only a few.
 const DEEP: u8 = 64;
+const MOST_DEEP: usize = 1 << 15;
 const MOST_DEEP_IN_A_SLICE: usize = 2048;
 
 /// What the walks of one search have seen. It holds addresses, never references.
@@ -463,7 +464,8 @@ impl<'a, 'py> Walk<'a, 'py> {
         let links = self.progress.take_totals();
         let wanted = leading_to(&links, |link| link.target.is_some() || link.bytes >= HEAVY);
         let (mut places, mut kept) = (Vec::with_capacity(links.len()), Vec::new());
-        let mut deep = 0;
+        let (mut deep, most_deep) =
+            (0, if self.progress.is_sliced { MOST_DEEP_IN_A_SLICE } else { MOST_DEEP });
         for (mut link, is_wanted) in links.into_iter().zip(wanted) {
             let mut depth = 0_u8;
             if let Origin::Parent(parent) = &mut link.origin {
@@ -471,7 +473,7 @@ impl<'a, 'py> Walk<'a, 'py> {
             }
             places.push((kept.len() as u32, depth.saturating_add(1)));
             deep += usize::from(is_wanted && depth >= DEEP);
-            if self.progress.is_sliced && depth >= DEEP && deep > MOST_DEEP_IN_A_SLICE {
+            if depth >= DEEP && deep > most_deep {
                 self.progress.has_gaps |= link.target.is_some();
             } else if is_wanted {
                 let address = (link.turn == self.progress.turn).then_some(link.address)?;

@@ -72,7 +72,7 @@ def test_no_other_thread_runs_in_a_hold(run_command, python):
 
 
 LINKED_LIST = """
-import json
+import json, sys
 from caulk._native import heap
 
 class Wanted:
@@ -80,8 +80,9 @@ class Wanted:
 
 def last_walk(chain):
     with heap.held(), heap.Walker([]) as walker:
-        walker.survey([Wanted], [[chain]], 60)
-        walker.end_survey()
+        if sys.argv[1] == "sliced":
+            walker.survey([Wanted], [[chain]], 60)
+            walker.end_survey()
         forest = walker.walk([Wanted], [[chain]], 60)
         return len(forest.objects), forest.counts[0], forest.complete
 
@@ -92,8 +93,9 @@ print(json.dumps([last_walk(plain), last_walk(wanted)]))
 """
 
 
-def test_the_last_slice_is_handed_only_the_start_of_a_linked_list(run_command):
-    plain, wanted = run_command(sys.executable, "-c", LINKED_LIST, caulk=None).result()
-    assert plain[0] == wanted[0] < 3000
+@pytest.mark.parametrize(("search", "most"), [("sliced", 3000), ("whole", 33_000)])
+def test_a_search_is_handed_only_the_start_of_a_linked_list(run_command, search, most):
+    plain, wanted = run_command(sys.executable, "-c", LINKED_LIST, search, caulk=None).result()
+    assert plain[0] == wanted[0] < most
     assert plain[1] >= 50_000
     assert (plain[2], wanted[2]) == (True, False)

@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 from cases.holdings import BUDGET, NOW, Batches, Pair, Plain, Slotted
 
+from caulk._holders.grouping import Grouping
 from caulk._holders.objects import frame_variables
 from caulk._holders.search import weigh
 
@@ -132,6 +133,19 @@ def test_a_long_linked_list_has_a_short_path(batches):
     longest = max(batches.search().holdings, key=lambda holding: len(holding.blocks))
     assert (longest.holder.path, longest.holder.growth) == ("node.items...array", "chain")
     assert len(longest.blocks) > 290
+
+
+def test_blocks_that_there_was_no_time_to_name_are_still_to_be_explained(batches, monkeypatch):
+    name_holders = Grouping.holdings
+
+    def with_no_time(grouping):
+        grouping._budget.ran_out, grouping._budget.spent = True, lambda: True
+        return name_holders(grouping)
+
+    monkeypatch.setattr(Grouping, "holdings", with_no_time)
+    kept = batches.each_epoch()
+    answer = batches.search()
+    assert (answer.complete, answer.holdings, len(answer.unclaimed)) == (False, [], len(kept))
 
 
 def test_separate_variables_from_separate_epochs_are_no_collection(batches):
