@@ -1,5 +1,6 @@
 //! Reads and writes files without touching the job's descriptors or signals, or making it wait for a disk.
 
+use std::collections::HashSet;
 use std::ffi::{CStr, CString};
 use std::fs::{self, File, Metadata, OpenOptions, Permissions};
 use std::io::{self, ErrorKind, Write};
@@ -13,6 +14,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use super::descriptors::go_private;
+use super::fork::ForkLock;
 use super::hooks;
 use super::queue::Queue;
 use super::stderr::say;
@@ -88,8 +90,16 @@ pub fn open(path: &Path, options: &OpenOptions) -> io::Result<File> {
     if fs::metadata(path).is_ok_and(|status| status.file_type().is_fifo()) {
         return Err(io::Error::other("it is a pipe"));
     }
-    let make_folder = || path.parent().map_or(Ok(()), fs::create_dir_all);
-    options.open(path).or_else(|_| make_folder().and_then(|()| options.open(path)))
+    make_folders_above(path).and_then(|()| options.open(path))
+}
+
+/// Makes none that has been there before: what the job has removed stays away.
+pub fn make_folders_above(path: &Path) -> io::Result<()> {
+    static SEEN: ForkLock<HashSet<PathBuf>> = ForkLock::new();
+    let Some(folder) = path.parent().filter(|&folder| !SEEN.lock().contains(folder)) else { return Ok(()) };
+    fs::create_dir_all(folder)?;
+    SEEN.lock().insert(folder.into());
+    Ok(())
 }
 
 /// Adds all of `bytes` or none, since half a line that a full disk left would spoil the next one too.

@@ -76,11 +76,8 @@ fn leave_last_words(identity: &Identity) -> u64 {
 ///
 /// A folder that is there already may be the user's, and is left as it is. The write that follows tells of errors.
 pub fn make_folder_of(file: &Path) {
-    let Some(folder) = identity::folder().filter(|&folder| file.parent() == Some(folder) && !folder.exists())
-    else {
-        return;
-    };
-    if folder.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| fs::create_dir(folder)).is_ok() {
+    let Some(folder) = identity::folder().filter(|&folder| file.parent() == Some(folder)) else { return };
+    if files::make_folders_above(folder).and_then(|()| fs::create_dir(folder)).is_ok() {
         // Only those who can commit from the folder above need to read it.
         // SAFETY: it has no preconditions.
         let is_own =
