@@ -1,6 +1,6 @@
 //! Reads and writes files without touching the job's descriptors or signals, or making it wait for a disk.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::ffi::{CStr, CString};
 use std::fs::{self, File, Metadata, OpenOptions, Permissions};
 use std::io::{self, ErrorKind, Write};
@@ -93,12 +93,19 @@ pub fn open(path: &Path, options: &OpenOptions) -> io::Result<File> {
     make_folders_above(path).and_then(|()| options.open(path))
 }
 
-/// Makes none that has been there before: what the job has removed stays away.
+/// A folder that caulk once found there is the job's, and stays away if the job removes it.
 pub fn make_folders_above(path: &Path) -> io::Result<()> {
-    static SEEN: ForkLock<HashSet<PathBuf>> = ForkLock::new();
-    let Some(folder) = path.parent().filter(|&folder| !SEEN.lock().contains(folder)) else { return Ok(()) };
-    fs::create_dir_all(folder)?;
-    SEEN.lock().insert(folder.into());
+    static WAS_FOUND: ForkLock<HashMap<PathBuf, bool>> = ForkLock::new();
+    let is_ours =
+        |folder: &&Path| !folder.as_os_str().is_empty() && WAS_FOUND.lock().get(*folder) != Some(&true);
+    let Some(folder) = path.parent().filter(is_ours) else { return Ok(()) };
+    make_folders_above(folder)?;
+    let was_found = match fs::create_dir(folder) {
+        Ok(()) => false,
+        Err(_) if folder.is_dir() => true,
+        Err(error) => return Err(error),
+    };
+    WAS_FOUND.lock().entry(folder.into()).or_insert(was_found);
     Ok(())
 }
 

@@ -15,15 +15,15 @@ optimizer = torch.optim.SGD(model.parameters(), 0.01)
 loader = torch.utils.data.DataLoader(torch.ones(8, 8), 2)
 
 
-def train():
-    for _ in range(3):
-        for batch in loader:
-            model(batch).sum().backward()
-            optimizer.step()
+def train(batches):
+    for batch in batches:
+        model(batch).sum().backward()
+        optimizer.step()
 
 
-train()
+train(loader)  # No record has been written yet.
 os.chdir(home)
 shutil.rmtree(trial)
-train()
+for _ in range(3):
+    train(loader)
 os.mkdir(trial)
